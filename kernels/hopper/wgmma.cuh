@@ -1,0 +1,56 @@
+// Warpgroup matrix instructions: 64 x 256 sums per warpgroup, 32 bytes of K per instruction.
+#pragma once
+
+#include "../gemm/types.cuh"
+
+namespace hopper {
+
+constexpr int kSums = 128; // per thread
+
+#define SUM_OPERANDS \
+    "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+    "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, " \
+    "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+    "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, " \
+    "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
+    "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, " \
+    "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
+    "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define SUMS_4(c, i) c(d[i]), c(d[i + 1]), c(d[i + 2]), c(d[i + 3])
+#define SUMS_16(c, i) SUMS_4(c, i), SUMS_4(c, i + 4), SUMS_4(c, i + 8), SUMS_4(c, i + 12)
+#define SUMS_64(c, i) SUMS_16(c, i), SUMS_16(c, i + 16), SUMS_16(c, i + 32), SUMS_16(c, i + 48)
+
+// d = a * b, plus d itself if `accumulate` is not 0.
+#define WGMMA(Type, instruction, modifiers, constraint)                                             \
+    DEVICE void wgmma(Type, Type::Sum (&d)[kSums], u64 a, u64 b, u32 accumulate) {                  \
+        asm volatile("{ .reg .pred p; setp.ne.u32 p, %130, 0;"                                      \
+                     "wgmma.mma_async.sync.aligned.m64n256" instruction " {" SUM_OPERANDS "}, "     \
+                     "%128, %129, p" modifiers "; }"                                                \
+                     : SUMS_64(constraint, 0), SUMS_64(constraint, 64)                              \
+                     : "l"(a), "l"(b), "r"(accumulate));                                            \
+    }
+
+WGMMA(Tf32, "k8.f32.tf32.tf32", ", 1, 1", "+f")
+WGMMA(Fp16, "k16.f32.f16.f16", ", 1, 1, 0, 0", "+f")
+WGMMA(Bf16, "k16.f32.bf16.bf16", ", 1, 1, 0, 0", "+f")
+WGMMA(E4m3, "k32.f32.e4m3.e4m3", ", 1, 1", "+f")
+WGMMA(E5m2, "k32.f32.e5m2.e5m2", ", 1, 1", "+f")
+WGMMA(Int8, "k32.s32.s8.s8", "", "+r")
+
+// Describes K-contiguous rows of 128 bytes, swizzled by 128 bytes, in groups of eight rows 1024 bytes apart.
+DEVICE u64 operand_descriptor(u32 address) {
+    return (address & 0x3ffff) >> 4 | 1ull << 16 | (1024ull >> 4) << 32 | 1ull << 62;
+}
+
+DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int kPending> DEVICE void wgmma_wait() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// Keeps the compiler from reading a sum ahead of the wait for it.
+DEVICE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+DEVICE void pin(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
+
+} // namespace hopper

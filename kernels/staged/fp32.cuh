@@ -1,0 +1,69 @@
+// FP32 on the ordinary arithmetic units. Each thread makes 16 x 8 of a 128 x 256 tile.
+// The copy transposes, so that six 16-byte loads feed 128 multiply-adds.
+#pragma once
+
+#include "gemm.cuh"
+
+namespace staged {
+
+struct Fp32Math {
+    using Out = float;
+    static constexpr u32 kTileRows = 128, kTileColumns = 256, kSlices = 16, kStepBytes = 4 * kSlices, kStages = 4;
+    // A line holds one k of A and of B. With the padding, a warp's 4 rows by 8 k land in 32 different banks.
+    static constexpr u32 kLineBytes = (kTileRows + kTileColumns + 4) * 4, kStageBytes = kSlices * kLineBytes;
+
+    struct Fragments {
+        alignas(16) float a[16];
+        alignas(16) float b[8];
+    };
+
+    float sums[16][8] = {};
+
+    // A thread's rows come in groups of four, 16 apart, and its columns in groups of four, 32 apart.
+    static DEVICE u32 first_row() { return threadIdx.x / 128 * 64 + lane_id() / 2 % 4 * 4; }
+    static DEVICE u32 first_column() { return threadIdx.x / 32 % 4 * 64 + (lane_id() / 8 * 2 + lane_id() % 2) * 4; }
+
+    template <u32 kRows> static DEVICE void copy_transposed(u32 to, const u8* from, u32 pitch) {
+        const u32 row = threadIdx.x / 8, k = threadIdx.x % 8;
+        to += k * kLineBytes + row * 4;
+        from += static_cast<u64>(row) * pitch + k * 4;
+        UNROLL for (u32 i = 0; i < kRows; i += kThreads / 8)
+            UNROLL for (u32 more = 0; more < kSlices; more += 8)
+                asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4;" ::"r"(to + more * kLineBytes + i * 4),
+                             "l"(from + static_cast<u64>(i) * pitch + more * 4));
+    }
+
+    static DEVICE void copy(u32 stage, const u8* a, const u8* b, u32 pitch) {
+        copy_transposed<kTileRows>(stage, a, pitch);
+        copy_transposed<kTileColumns>(stage + kTileRows * 4, b, pitch);
+    }
+
+    static DEVICE void load(Fragments& fragments, const u8* stage, u32 slice) {
+        const float4* line = reinterpret_cast<const float4*>(stage + slice * kLineBytes);
+        UNROLL for (int i = 0; i < 4; ++i) reinterpret_cast<float4*>(fragments.a)[i] = line[first_row() / 4 + 4 * i];
+        UNROLL for (int j = 0; j < 2; ++j)
+            reinterpret_cast<float4*>(fragments.b)[j] = line[(kTileRows + first_column()) / 4 + 8 * j];
+    }
+
+    // Back and forth, so that each instruction can reuse an operand of the last.
+    DEVICE void multiply(const Fragments& fragments) {
+        UNROLL for (int i = 0; i < 16; ++i) {
+            UNROLL for (int turn = 0; turn < 8; ++turn) {
+                const int j = i % 2 ? 7 - turn : turn;
+                sums[i][j] = fmaf(fragments.a[i], fragments.b[j], sums[i][j]);
+            }
+        }
+    }
+
+    DEVICE void store(TileWriter& writer) const {
+        UNROLL for (int i = 0; i < 16; ++i) {
+            UNROLL for (int j = 0; j < 2; ++j) {
+                u32 words[4];
+                memcpy(words, &sums[i][4 * j], sizeof words);
+                writer.write(2 * i + j, first_row() + i / 4 * 16 + i % 4, first_column() + 32 * j, words);
+            }
+        }
+    }
+};
+
+} // namespace staged

@@ -1,0 +1,108 @@
+// The GEMM for every architecture from sm_80 on: asynchronous copies into a ring of stages, and fragments
+// double-buffered in registers. A `Math` class gives the tile, the layout of a stage and the arithmetic.
+// All of them fit the 99 KiB of shared memory that sm_86, sm_89 and sm_120 allow a block.
+#pragma once
+
+#include "../gemm/tile.cuh"
+
+namespace staged {
+
+constexpr u32 kThreads = 256, kBand = 16;
+
+DEVICE void copy_16(u32 to, const u8* from) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(from));
+}
+
+// Copies kRows rows of one step, 16 bytes per thread at a time. `swizzle(row)` is XORed onto the chunk index.
+template <u32 kRows, u32 kStepBytes, class Swizzle> DEVICE void copy_rows(u32 to, const u8* from, u32 pitch, Swizzle swizzle) {
+    constexpr u32 kChunks = kStepBytes / 16, kRowsAtOnce = kThreads / kChunks;
+    const u32 row = threadIdx.x / kChunks, chunk = threadIdx.x % kChunks;
+    to += row * kStepBytes + (chunk ^ swizzle(row)) * 16;
+    from += static_cast<u64>(row) * pitch + chunk * 16;
+    UNROLL for (u32 i = 0; i < kRows; i += kRowsAtOnce) copy_16(to + i * kStepBytes, from + static_cast<u64>(i) * pitch);
+}
+
+// Digests and stores kWords neighbouring words of one row of a tile.
+struct TileWriter {
+    Digest digest;
+    u8* origin;
+    u32 pitch;
+
+    template <int kWords> DEVICE void write(int group, u32 row, u32 word, u32 (&words)[kWords]) {
+        digest.add(group, words, [&](int i) { return make_uint2(row, word + i); });
+        struct alignas(4 * kWords) Vector {
+            u32 words[kWords];
+        } vector;
+        memcpy(&vector, words, sizeof vector);
+        *reinterpret_cast<Vector*>(origin + static_cast<u64>(row) * pitch + word * 4) = vector;
+    }
+
+    // The 16 x 8 sums of one warp-level matrix instruction.
+    template <class Out, class Sum> DEVICE void write_16x8(int group, u32 row, u32 column, const Sum (&sums)[4]) {
+        UNROLL for (int half = 0; half < 2; ++half) {
+            u32 words[sizeof(Out) / 2];
+            pack_pair<Out>(sums[2 * half], sums[2 * half + 1], words);
+            write(2 * group + half, row + lane_id() / 4 + 8 * half, (column / 2 + lane_id() % 4) * (sizeof(Out) / 2), words);
+        }
+    }
+};
+
+template <class Math> DEVICE void multiply_tile(Math& math, const u8* a, const u8* b, u32 pitch) {
+    extern __shared__ __align__(128) u8 staged_shared[];
+    const u32 steps = pitch / Math::kStepBytes;
+    u32 written = 0, read = 0;
+    const auto advance = [](u32& offset) { offset = offset == (Math::kStages - 1) * Math::kStageBytes ? 0 : offset + Math::kStageBytes; };
+    // An empty group past the end keeps the count of groups in flight the same.
+    const auto copy_step = [&](u32 step) {
+        if (step < steps) {
+            const u32 byte = step * Math::kStepBytes;
+            Math::copy(shared_address(staged_shared) + written, a + byte, b + byte, pitch);
+        }
+        asm volatile("cp.async.commit_group;");
+        advance(written);
+    };
+    const auto await_step = [] {
+        asm volatile("cp.async.wait_group %0;" ::"n"(Math::kStages - 2) : "memory");
+        __syncthreads();
+    };
+
+    UNROLL for (u32 step = 0; step < Math::kStages - 1; ++step) copy_step(step);
+    await_step();
+    typename Math::Fragments fragments[2];
+    Math::load(fragments[0], staged_shared, 0);
+    _Pragma("unroll 1") for (u32 step = 0; step < steps; ++step) {
+        UNROLL for (u32 slice = 0; slice < Math::kSlices; ++slice) {
+            // The barrier comes one slice early, so that the first loads of the next step hide behind arithmetic.
+            if (slice == Math::kSlices - 1) {
+                await_step();
+                advance(read);
+            }
+            Math::load(fragments[(slice + 1) % 2], staged_shared + read, (slice + 1) % Math::kSlices);
+            math.multiply(fragments[slice % 2]);
+            if (slice == 0) copy_step(step + Math::kStages - 1);
+        }
+    }
+    __syncthreads();
+}
+
+template <class Math> DEVICE void gemm(const GemmArgs& args) {
+    static_assert(Math::kStages * Math::kStageBytes <= 99 * 1024 && Math::kSlices % 2 == 0);
+    const Matrices& p = args.matrices;
+    const u32 rows = p.m / Math::kTileRows, columns = p.n / Math::kTileColumns;
+    for (u32 index = (blockIdx.x + args.rotation) % gridDim.x; index < rows * columns * p.batch; index += gridDim.x) {
+        const TilePlace tile = place_tile<kBand>(index, rows, columns);
+        const u64 a_row = tile.row * Math::kTileRows, column = tile.column * Math::kTileColumns;
+        const u64 b_row = static_cast<u64>(tile.matrix) * p.n + column;
+        Math math;
+        multiply_tile(math, reinterpret_cast<const u8*>(p.a) + a_row * p.k_bytes,
+                      reinterpret_cast<const u8*>(p.b) + b_row * p.k_bytes, p.k_bytes);
+
+        constexpr u32 kOutBytes = sizeof(typename Math::Out);
+        TileWriter writer{tile_digest(args, tile.row * columns + tile.column),
+                          reinterpret_cast<u8*>(p.c) + (a_row * p.n + column) * kOutBytes, p.n * kOutBytes};
+        math.store(writer);
+        writer.digest.publish();
+    }
+}
+
+} // namespace staged
