@@ -1,0 +1,65 @@
+//! Builds and tests qualify: `cargo xtask image | kernels | test`.
+
+mod image;
+mod kernels;
+mod test;
+mod toolchain;
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Build dist/qualify
+    Image,
+    /// Compile kernels/ into bundles/kernels/
+    Kernels {
+        /// Change nothing, and fail if the committed files differ from a fresh build
+        #[arg(long)]
+        check: bool,
+    },
+    /// Fetch what the tests need, build the image, and run every test that can run here
+    Test {
+        /// Run only the tests whose names hold this
+        filter: Option<String>,
+    },
+}
+
+fn workspace() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).expect("this crate lies in packaging/xtask")
+}
+
+fn target_dir() -> PathBuf {
+    workspace().join(std::env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
+}
+
+fn cargo() -> Command {
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.current_dir(workspace());
+    // These describe the xtask itself. Build scripts that watch them would run again under every other parent.
+    for (name, _) in std::env::vars_os() {
+        if ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
+            cargo.env_remove(name);
+        }
+    }
+    cargo
+}
+
+fn run(command: &mut Command) -> Result<()> {
+    let program = command.get_program().display().to_string();
+    let status = command.status().with_context(|| format!("{program} could not be started"))?;
+    ensure!(status.success(), "{program} failed ({status})");
+    Ok(())
+}
+
+fn main() -> Result<()> {
+    match Task::parse() {
+        Task::Image => image::build(&toolchain::fetch()?).map(drop),
+        Task::Kernels { check } => kernels::build(&toolchain::fetch()?, check),
+        Task::Test { filter } => test::run_all(filter.as_deref()),
+    }
+}

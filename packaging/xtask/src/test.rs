@@ -1,0 +1,88 @@
+//! Runs the tests, after fetching and building what they need.
+//!
+//! A test that needs more than Rust is marked `#[ignore]`, and has the need as a word of its name. So a plain
+//! `cargo test` shows it as not run, and here it is run unless the need cannot be met.
+
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use anyhow::{Result, bail, ensure};
+
+use crate::{cargo, image, kernels, run, target_dir, toolchain};
+
+fn works(program: &str, arguments: &[&str]) -> bool {
+    Command::new(program)
+        .args(arguments)
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .status()
+        .is_ok_and(|status| status.success())
+}
+
+fn is_installed(program: &str) -> bool {
+    std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).any(|folder| folder.join(program).is_file())
+}
+
+/// Installs a Debian package if its program is missing and that takes no password.
+fn install(program: &str, package: &str) -> Result<()> {
+    let script = format!("apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install --yes {package}");
+    let installed =
+        is_installed(program) || works("sh", &["-c", &script]) || works("sudo", &["-n", "sh", "-c", &script]);
+    ensure!(installed, "{program} is missing, and the Debian package {package} could not be installed");
+    Ok(())
+}
+
+fn corpus() -> Result<()> {
+    let found =
+        std::env::var_os("QUALIFY_CORPUS").is_some_and(|folder| Path::new(&folder).join("kernel-logs").is_dir());
+    ensure!(found, "QUALIFY_CORPUS does not name the corpus folder");
+    Ok(())
+}
+
+fn namespaces() -> Result<()> {
+    install("unshare", "util-linux")?;
+    ensure!(
+        works("unshare", &["--map-root-user", "--mount", "mount", "-t", "tmpfs", "none", "/tmp"]),
+        "user namespaces are not allowed"
+    );
+    Ok(())
+}
+
+pub fn run_all(filter: Option<&str>) -> Result<()> {
+    let toolchain = toolchain::fetch();
+    if let Ok(toolchain) = &toolchain {
+        if filter.is_none() {
+            kernels::build(toolchain, true)?;
+        }
+        image::build(toolchain)?;
+        run(cargo().args(["build", "--locked", "--release", "--package", "stand-in"]))?;
+    }
+    let tests = || {
+        let mut tests = cargo();
+        tests.args(["test", "--locked", "--no-fail-fast", "--package", "qualify", "--", "--include-ignored"]);
+        tests.env("QUALIFY_STAND_IN", target_dir().join("release/libstand_in.so"));
+        tests.env("QUALIFY_TOOLCHAIN", target_dir().join("toolchain"));
+        tests
+    };
+
+    let needs = [
+        ("shipped::", toolchain.map(drop)),
+        ("corpus_", corpus()),
+        ("openssh_", install("ssh-keygen", "openssh-client")),
+        ("namespace_", namespaces()),
+    ];
+    let unmet: Vec<_> = needs.iter().filter_map(|(word, met)| Some((*word, met.as_ref().err()?))).collect();
+    run(tests().args(filter).args(unmet.iter().flat_map(|(word, _)| ["--skip", word])))?;
+    for (word, reason) in &unmet {
+        let listing = tests().args(["--list", word]).stderr(Stdio::null()).output()?.stdout;
+        println!("\nThese tests were left out, because {reason:#}:");
+        String::from_utf8_lossy(&listing)
+            .lines()
+            .filter_map(|line| line.strip_suffix(": test"))
+            .for_each(|name| println!("  {name}"));
+    }
+    if !unmet.is_empty() && std::env::var_os("CI").is_some() {
+        bail!("in CI, no test may be left out");
+    }
+    Ok(())
+}

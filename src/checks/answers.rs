@@ -1,0 +1,156 @@
+//! Judges whether a GPU's answers were right, for every check that computes or stores something.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Answer, Judgement};
+use crate::gpu::audit::Audit;
+use crate::gpu::gemm::{Accuracy, Family, Proof};
+use crate::gpu::memory::Integrity;
+use crate::gpu::units::Unit;
+use crate::report::{Code, Finding, Keep};
+
+/// With more SMs wrong than this, the cause lies in something that they share.
+const MOST_SMS_NAMED: usize = 2;
+
+/// How many of a GPU's SMs did checked work.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Coverage {
+    pub checked: BTreeSet<u32>,
+    pub present: u32,
+}
+
+fn bit_list(bits: u64) -> String {
+    let places: Vec<String> = (0..64).filter(|bit| bits >> bit & 1 == 1).map(|bit| bit.to_string()).collect();
+    format!("{} {}", if places.len() == 1 { "bit" } else { "bits" }, places.join(", "))
+}
+
+/// `in_sm` says whether the SM that made a record is also the one to blame for it.
+fn judge_audit(audit: &Audit, work: &str, in_sm: bool, gpu: &str) -> Vec<Finding> {
+    let wrong = |part: &str, message: String| Finding::new(Code::WrongAnswer, part, message).about(work);
+    let of_all = format!("of the {} checked", audit.tiles);
+    let mut findings = Vec::new();
+    if in_sm && audit.wrong.len() <= MOST_SMS_NAMED {
+        findings.extend(audit.wrong.iter().map(|(sm, errors)| {
+            let (tiles, bits) = (errors.tiles, bit_list(errors.bits));
+            let message =
+                format!("SM {sm} got {tiles} results wrong in {work}, {of_all}. Lowest wrong in each: {bits}.");
+            wrong(&format!("{gpu}/sm{sm}"), message)
+        }));
+    } else if !audit.wrong.is_empty() {
+        let tiles: u64 = audit.wrong.values().map(|errors| errors.tiles).sum();
+        let bits = bit_list(audit.wrong.values().fold(0, |bits, errors| bits | errors.bits));
+        let sms = audit.wrong.len();
+        findings.push(wrong(
+            gpu,
+            format!("{tiles} results were wrong in {work}, {of_all}, on {sms} SMs. Lowest wrong in each: {bits}."),
+        ));
+    }
+    if audit.unfinished > 0 && findings.is_empty() {
+        findings.push(wrong(gpu, format!("{} results of {work} were never finished, {of_all}.", audit.unfinished)));
+    }
+    findings
+}
+
+fn describe(accuracy: &Accuracy, work: &str) -> String {
+    let Some(first) = accuracy.first_wrong.first() else {
+        return format!("The reference for {work} covered {} of {} elements.", accuracy.checked, accuracy.elements);
+    };
+    let (expected, actual) = (f64::from_bits(first.expected), f64::from_bits(first.actual));
+    format!(
+        "{} elements of {work} differ from the independent answer. Row {}, column {} is {actual:e} and should be {expected:e}.",
+        accuracy.wrong, first.row, first.column
+    )
+}
+
+pub fn judge_proof(proof: &Proof, gpu: &str, out: &mut Judgement) {
+    let work = format!("the {} GEMM", proof.problem.data_type);
+    // A split-K tile holds the sums of eight SMs, so its record cannot say which of them erred.
+    let mut findings = judge_audit(&proof.audit, &work, proof.family != Family::Split, gpu);
+    if let (Some(accuracy), true) = (&proof.accuracy, findings.is_empty()) {
+        if accuracy.is_right() {
+            let problem = &proof.problem;
+            let name = format!(
+                "{} ({:?} inputs, {} kernel, seed {:x})",
+                problem.name(),
+                problem.inputs,
+                proof.family,
+                problem.seed
+            );
+            out.answers.push(Answer { name, part: gpu.to_owned(), digest: format!("{:016x}", proof.digest) });
+        } else {
+            findings.push(Finding::new(Code::WrongAnswer, gpu, describe(accuracy, &work)).about(&work));
+        }
+    }
+    out.findings.extend(findings);
+    if proof.accuracy.is_some() {
+        out.metric(gpu, "tiles_checked", proof.audit.tiles as f64, "tiles", Keep::Sum);
+    }
+}
+
+pub fn judge_units(audits: &[Audit], gpu: &str, out: &mut Judgement) {
+    for (unit, audit) in Unit::ALL.into_iter().zip(audits) {
+        out.findings.extend(judge_audit(audit, unit.name(), unit.is_in_sm(), gpu));
+    }
+}
+
+pub fn judge_coverage(coverage: &Coverage, gpu: &str, out: &mut Judgement) {
+    let (checked, present) = (coverage.checked.len(), coverage.present);
+    out.metric(gpu, "sms_checked", checked as f64, "SMs", Keep::Lowest);
+    if checked < present as usize {
+        out.find(Code::TooLittleTested, gpu, format!("Only {checked} of the {present} SMs did checked work."));
+    }
+}
+
+/// `code` is what a wrong word means on the path that it took.
+pub fn judge_integrity(integrity: &Integrity, code: Code, gpu: &str, out: &mut Judgement) {
+    if let Some(first) = integrity.first_wrong.first() {
+        let bits = integrity.first_wrong.iter().fold(0, |bits, word| bits | word.expected ^ word.actual);
+        let reread = match first.reread {
+            value if value == first.actual => "A reread gave the same, so the stored value is wrong".to_owned(),
+            value if value == first.expected => "A reread gave the right value, so the read was wrong".to_owned(),
+            value => format!("A reread gave {value:#018x}, different again"),
+        };
+        let (wrong, address, actual, expected) = (integrity.wrong, first.address, first.actual, first.expected);
+        let message = format!(
+            "{wrong} words were wrong, in {}. Address {address:#x} held {actual:#018x} and should hold {expected:#018x}. {reread}.",
+            bit_list(bits)
+        );
+        out.find(code, gpu, message);
+    } else if integrity.checked_bytes != integrity.asked_bytes {
+        let (checked, asked) = (integrity.checked_bytes, integrity.asked_bytes);
+        out.find(Code::WrongAnswer, gpu, format!("The GPU was told to check {asked} bytes, and counted {checked}."));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::gpu::audit::SmErrors;
+
+    fn parts_blamed(sms: &[u32], in_sm: bool) -> Vec<String> {
+        let wrong = sms.iter().map(|&sm| (sm, SmErrors { tiles: 1, first_tile: 0, bits: 8 })).collect();
+        let findings = judge_audit(&Audit { wrong, ..Audit::default() }, "work", in_sm, "gpu");
+        assert!(findings.iter().all(|finding| finding.message.contains("bit 3")));
+        findings.into_iter().map(|finding| finding.part).collect()
+    }
+
+    #[test]
+    fn an_sm_is_named_only_when_the_fault_is_its_own() {
+        assert_eq!(parts_blamed(&[], true), [""; 0]);
+        assert_eq!(parts_blamed(&[4, 5], true), ["gpu/sm4", "gpu/sm5"]);
+        assert_eq!(parts_blamed(&[4, 5, 90], true), ["gpu"]);
+        assert_eq!(parts_blamed(&[4], false), ["gpu"]);
+    }
+
+    #[test]
+    fn work_that_was_not_done_is_no_pass() {
+        let mut out = Judgement::default();
+        let idle = Integrity { asked_bytes: 4096, ..Integrity::default() };
+        judge_integrity(&idle, Code::MemoryError, "gpu", &mut out);
+        judge_coverage(&Coverage { checked: [0, 1].into(), present: 3 }, "gpu", &mut out);
+        let codes: Vec<&str> = out.findings.iter().map(|finding| finding.code.as_str()).collect();
+        assert_eq!(codes, ["wrong-answer", "too-little-tested"]);
+    }
+}

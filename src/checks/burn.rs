@@ -1,0 +1,248 @@
+//! One phase of the burn on one GPU. Every product and every byte that it makes is checked.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::answers::{Coverage, judge_coverage, judge_integrity, judge_proof, judge_units};
+use super::host_copy::{Direction, Lanes};
+use super::memory_test::{self, WholeMemory};
+use super::{Check, Context, Judgement, Needs, Phase, Settings, Subject};
+use crate::gpu::abi::Pattern;
+use crate::gpu::audit::Audit;
+use crate::gpu::gemm::{DataType, Gemm, Inputs, Problem, Proof, Shape};
+use crate::gpu::memory::Integrity;
+use crate::gpu::timing::{Rate, once, sustain};
+use crate::gpu::units::Units;
+use crate::gpu::{Device, Result};
+use crate::report::{Code, Keep};
+
+pub const CHECK: Check = Check {
+    id: "gpu.burn",
+    about: "full load on every GPU at once, with every product checked",
+    needs: Needs::EachGpu,
+    seconds: |settings, _| 1.0 + settings.phase_seconds + 0.1 * problems(settings).len() as f64,
+    rates: |settings| {
+        let all = Settings { phase: Phase::Power, ..settings.clone() };
+        problems(&all).iter().map(Problem::name).collect()
+    },
+    measure,
+    judge,
+};
+
+/// The longest that one data type runs before the next, and so the longest that an error goes unreported.
+const LONGEST_TURN_SECONDS: f64 = 5.0;
+/// How long the load stays on, and then off. Each strains a different part of the power supply.
+const PULSE_SECONDS: [f64; 4] = [1.0, 0.25, 0.05, 0.05];
+
+#[derive(Serialize, Deserialize)]
+enum Reading {
+    Product { proof: Box<Proof>, rate: Option<Rate> },
+    Units(Vec<Audit>),
+    Memory(memory_test::Reading),
+    Link { gigabytes: f64, integrity: Integrity },
+    Coverage(Coverage),
+    Loaded { seconds: f64 },
+}
+
+fn problems(settings: &Settings) -> Vec<Problem> {
+    use DataType::{Bf16, E4m3, Fp16, Tf32};
+    let data_types: &[DataType] = match settings.phase {
+        Phase::Memory | Phase::CoolDown => &[],
+        Phase::Power if settings.whole_node => &DataType::ALL,
+        Phase::Power if !settings.quick => &[Bf16, E4m3, Tf32, Fp16],
+        Phase::Power | Phase::Pulses => &[Fp16],
+    };
+    // Not the data of the GEMM check.
+    let (shape, seed) = (Shape::cube(settings.sizes.gemm), !settings.seed);
+    data_types.iter().map(|&data_type| Problem { data_type, shape, inputs: Inputs::Uniform, seed }).collect()
+}
+
+/// The time of a phase, which starts at the same moment on every GPU.
+struct Clock {
+    started: Instant,
+    seconds: f64,
+}
+
+impl Clock {
+    fn start(settings: &Settings, context: &Context) -> Result<Self> {
+        context.link.barrier()?;
+        Ok(Self { started: Instant::now(), seconds: settings.phase_seconds })
+    }
+
+    fn now(&self) -> f64 {
+        self.started.elapsed().as_secs_f64()
+    }
+
+    fn is_running(&self) -> bool {
+        self.now() < self.seconds
+    }
+}
+
+/// One data type's part in a phase.
+struct Turn<'d> {
+    gemm: Gemm<'d>,
+    rates: Vec<f64>,
+}
+
+impl Turn<'_> {
+    /// The first error is reported at once, so that it is in the journal if the node dies.
+    fn run(&mut self, device: &dyn Device, context: &Context, seconds: f64) -> Result<f64> {
+        let was_clean = self.gemm.is_clean();
+        let timing = sustain(device, &mut self.gemm, seconds)?;
+        let proof = Box::new(self.gemm.proof_so_far());
+        let rate = timing.sustained(proof.problem.shape.teraflop()).value;
+        if was_clean && !self.gemm.is_clean() {
+            context.report(&Reading::Product { proof, rate: None })?;
+        }
+        Ok(rate)
+    }
+}
+
+fn hold_peak(
+    device: &dyn Device,
+    context: &Context,
+    clock: &Clock,
+    turns: &mut [Turn],
+    units: &mut Units,
+) -> Result<()> {
+    let rounds = (clock.seconds / LONGEST_TURN_SECONDS / turns.len() as f64).ceil();
+    let seconds = clock.seconds / rounds / turns.len() as f64;
+    for turn in (0..turns.len()).cycle().take(rounds as usize * turns.len()) {
+        let rate = turns[turn].run(device, context, seconds)?;
+        turns[turn].rates.push(rate);
+        let were_clean = units.audits.iter().all(Audit::is_clean);
+        once(device, units)?;
+        if were_clean && !units.audits.iter().all(Audit::is_clean) {
+            context.report(&Reading::Units(units.audits.to_vec()))?;
+        }
+    }
+    while clock.is_running() {
+        turns[0].run(device, context, clock.seconds - clock.now())?;
+    }
+    Ok(())
+}
+
+fn pulse(device: &dyn Device, context: &Context, clock: &Clock, turn: &mut Turn) -> Result<()> {
+    // Edges are counted from the common start, so GPUs stay in step however long the phase is.
+    let mut edge = 0.0;
+    for seconds in PULSE_SECONDS.into_iter().cycle().take_while(|_| clock.is_running()) {
+        let off = (edge + seconds).min(clock.seconds);
+        if clock.now() < off {
+            turn.run(device, context, off - clock.now())?;
+        }
+        edge += 2.0 * seconds;
+        std::thread::sleep(Duration::from_secs_f64((edge.min(clock.seconds) - clock.now()).max(0.0)));
+    }
+    Ok(())
+}
+
+fn multiply(device: &dyn Device, settings: &Settings, context: &Context) -> Result<f64> {
+    let mut turns = Vec::new();
+    for problem in problems(settings) {
+        let Some(gemm) = Gemm::new(device, problem, None, settings.fault(context))? else { continue };
+        if !gemm.is_clean() {
+            context.report(&Reading::Product { proof: Box::new(gemm.proof_so_far()), rate: None })?;
+        }
+        turns.push(Turn { gemm, rates: Vec::new() });
+    }
+    let mut units = Units::new(device, settings.seed)?;
+    let clock = Clock::start(settings, context)?;
+    if settings.phase == Phase::Pulses {
+        pulse(device, context, &clock, &mut turns[0])?;
+    } else {
+        hold_peak(device, context, &clock, &mut turns, &mut units)?;
+    }
+    let seconds = clock.now();
+
+    let mut coverage = Coverage { present: device.properties().sms, ..Coverage::default() };
+    for Turn { mut gemm, rates } in turns {
+        let proof = Box::new(gemm.prove()?);
+        coverage.checked.extend(&proof.audit.sms);
+        context.report(&Reading::Product { proof, rate: (!rates.is_empty()).then(|| Rate::median_of(rates)) })?;
+    }
+    context.report(&Reading::Units(units.audits.to_vec()))?;
+    context.report(&Reading::Coverage(coverage))?;
+    Ok(seconds)
+}
+
+fn sweep(device: &dyn Device, settings: &Settings, context: &Context) -> Result<f64> {
+    let mut memory = WholeMemory::claim(device)?;
+    memory.write(Pattern::random(settings.seed))?;
+    let (clock, mut clean) = (Clock::start(settings, context)?, true);
+    for pass in (1_u64..).take_while(|_| clock.is_running()) {
+        memory.replace(Pattern::random(settings.seed.wrapping_add(pass)), pass % 2 == 0)?;
+        let reading = memory.reading(false)?;
+        if clean && reading.integrity.wrong > 0 {
+            clean = false;
+            context.report(&Reading::Memory(reading))?;
+        }
+    }
+    memory.check()?;
+    let seconds = clock.now();
+    context.report(&Reading::Memory(memory.reading(true)?))?;
+    Ok(seconds)
+}
+
+/// Keeps the PCIe link full in both directions until `stop`. Says when it has its memory.
+fn load_link(device: &dyn Device, settings: &Settings, ready: impl FnOnce(), stop: &AtomicBool) -> Result<Reading> {
+    let (mut lanes, mut gigabytes) = (Lanes::new(device, settings)?, 0.0);
+    ready();
+    loop {
+        gigabytes += lanes.copy(&[Direction::ToGpu, Direction::ToHost], false, 32)?.0;
+        if stop.load(Ordering::Relaxed) {
+            return Ok(Reading::Link { gigabytes, integrity: lanes.sweeper.integrity()? });
+        }
+    }
+}
+
+fn measure(settings: &Settings, context: &Context) -> Result<()> {
+    let device = &*(context.open)()?;
+    let load = match settings.phase {
+        Phase::Power | Phase::Pulses => multiply,
+        Phase::Memory => sweep,
+        Phase::CoolDown => {
+            // Rest is what a retention test needs.
+            let mut memory = WholeMemory::claim(device)?;
+            memory.retain(Pattern::random(settings.seed), settings.phase_seconds / 2.0)?;
+            return context.report(&Reading::Memory(memory.reading(false)?));
+        }
+    };
+    let (open, stop, (ready, is_ready)) = (context.open, &AtomicBool::new(false), std::sync::mpsc::channel::<()>());
+    let seconds = std::thread::scope(|scope| {
+        let traffic = move || load_link(&*open()?, settings, || drop(ready), stop);
+        let traffic = settings.whole_node.then_some(traffic).map(|traffic| scope.spawn(traffic));
+        // The channel closes when the other thread has its memory, or has failed, or was never started.
+        let _ = is_ready.recv();
+        let seconds = load(device, settings, context);
+        stop.store(true, Ordering::Relaxed);
+        if let Some(traffic) = traffic {
+            context.report(&traffic.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?)?;
+        }
+        seconds
+    })?;
+    context.report(&Reading::Loaded { seconds })
+}
+
+fn judge(reading: Value, subject: &Subject) -> serde_json::Result<Judgement> {
+    let (gpu, mut out) = (&subject.part, Judgement::default());
+    match serde_json::from_value(reading)? {
+        Reading::Product { proof, rate } => {
+            if let Some(rate) = rate {
+                out.rate(gpu, &proof.problem.name(), rate, "TFLOP/s");
+            }
+            judge_proof(&proof, gpu, &mut out);
+        }
+        Reading::Units(audits) => judge_units(&audits, gpu, &mut out),
+        Reading::Memory(reading) => memory_test::judge_reading(reading, gpu, &mut out),
+        Reading::Link { gigabytes, integrity } => {
+            out.metric(gpu, "pcie_traffic", gigabytes, "GB", Keep::Sum);
+            judge_integrity(&integrity, Code::CopyError, gpu, &mut out);
+        }
+        Reading::Coverage(coverage) => judge_coverage(&coverage, gpu, &mut out),
+        Reading::Loaded { seconds } => _ = out.metric(gpu, super::CHECKED_LOAD, seconds, "s", Keep::Sum),
+    }
+    Ok(out)
+}

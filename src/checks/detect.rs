@@ -1,0 +1,194 @@
+//! Joins what the PCI bus, NVML and CUDA each say, and decides which GPUs can be tested.
+
+use super::Judgement;
+use super::failure::Failure;
+use crate::gpu::nvml::Identity;
+use crate::gpu::{Cause, Properties};
+use crate::node::{BusGpu, PciAddress, Vendor};
+use crate::report::{Code, Finding, Keep, NODE};
+
+pub const ID: &str = "gpu.detect";
+pub const ABOUT: &str = "GPUs on the PCI bus, in NVML and in CUDA, joined by address";
+
+/// Memory in use beyond this is some program's, even if a container hides that program.
+const IDLE_BYTES: u64 = 2 << 30;
+
+/// One GPU, as each source sees it. `None` means that the source was not asked.
+#[derive(Clone, Debug)]
+pub struct Sighting {
+    pub pci: PciAddress,
+    pub bus: Option<BusGpu>,
+    pub nvml: Option<Result<Identity, Failure>>,
+    pub cuda: Option<Result<Properties, Failure>>,
+}
+
+pub struct Survey {
+    /// Why the bus could not be read.
+    pub bus_error: Option<String>,
+    /// The version of the driver, as NVML gives it.
+    pub driver: Result<String, Failure>,
+    pub module_version: Option<String>,
+    pub library_version: Option<String>,
+    pub another_run: bool,
+    pub gpus: Vec<Sighting>,
+}
+
+impl Sighting {
+    pub fn part(&self) -> String {
+        format!("gpu:{}", self.pci)
+    }
+
+    pub fn identity(&self) -> Option<&Identity> {
+        self.nvml.as_ref()?.as_ref().ok()
+    }
+
+    pub fn properties(&self) -> Option<&Properties> {
+        self.cuda.as_ref()?.as_ref().ok().filter(|properties| properties.pci == self.pci)
+    }
+
+    /// Why this GPU should not be opened, whatever the state of the others.
+    pub fn obstacle(&self) -> Option<Finding> {
+        let finding = |code, message: String| Some(Finding::new(code, &self.part(), message));
+        let Some(identity) = self.identity() else {
+            let bus = self.bus.as_ref()?;
+            return match &bus.driver {
+                _ if bus.vendor == Vendor::Amd => {
+                    finding(Code::Unsupported, "This version has no kernels for AMD GPUs.".into())
+                }
+                Some(driver) if driver != "nvidia" => {
+                    finding(Code::OtherDriver, format!("The GPU is bound to {driver}."))
+                }
+                _ => None,
+            };
+        };
+        if identity.architecture < 80 {
+            finding(
+                Code::Unsupported,
+                format!("{} is older than Ampere, and qualify has no kernels for it.", identity.name),
+            )
+        } else if identity.mig {
+            finding(Code::Mig, "MIG is on, so no program can use the whole GPU.".into())
+        } else if !identity.processes.is_empty() || identity.used_bytes > IDLE_BYTES {
+            let ids: String = identity.processes.iter().map(|id| format!(" (process {id})")).collect();
+            finding(
+                Code::InUse,
+                format!("Another program{ids} is using the GPU, and {} MiB of its memory.", identity.used_bytes >> 20),
+            )
+        } else {
+            None
+        }
+    }
+}
+
+impl Survey {
+    pub fn usable(&self) -> impl Iterator<Item = &Sighting> {
+        self.gpus.iter().filter(|gpu| gpu.properties().is_some())
+    }
+
+    /// The node has no GPU, and need have none.
+    pub fn is_host_only(&self, expected: Option<u32>, allow_none: bool) -> bool {
+        self.gpus.is_empty() && expected.map_or(allow_none, |expected| expected == 0)
+    }
+
+    fn judge_driver(&self, failure: &Failure) -> Finding {
+        let mut finding = failure.judge("detection", NODE, false);
+        if failure.cause() == Some(Cause::DriverMismatch) {
+            let [module, library] =
+                [&self.module_version, &self.library_version].map(|version| version.as_deref().unwrap_or("unknown"));
+            finding.message += &format!(" The kernel module's version is {module}, and the library's is {library}.");
+        }
+        finding
+    }
+
+    fn judge_gpu(&self, gpu: &Sighting) -> Option<Finding> {
+        let part = gpu.part();
+        if let Some(obstacle) = gpu.obstacle() {
+            return Some(obstacle);
+        }
+        if let Err(failure) = &self.driver {
+            return Some(self.judge_driver(failure));
+        }
+        match (gpu.nvml.as_ref()?, &gpu.cuda) {
+            (Err(_), _) if gpu.bus.as_ref().is_some_and(|bus| bus.hidden) => Some(Finding::new(
+                Code::GpuHidden,
+                &part,
+                "The GPU is on the PCI bus, but this process may not use it.",
+            )),
+            (Err(failure), _) => {
+                let others_answer = self.gpus.iter().any(|other| other.identity().is_some());
+                let mut finding = failure.judge("detection", &part, others_answer);
+                finding.message.insert_str(0, "The GPU is on the PCI bus, but the driver does not have it. ");
+                Some(finding)
+            }
+            // These concern the whole node, and are said once.
+            (_, Some(Err(failure)))
+                if matches!(
+                    failure.cause(),
+                    Some(Cause::DriverMissing | Cause::DriverMismatch | Cause::FabricManager)
+                ) =>
+            {
+                Some(self.judge_driver(failure))
+            }
+            (_, Some(Err(failure))) => {
+                let mut finding = failure.judge("detection", &part, self.usable().next().is_some());
+                finding.message.insert_str(0, "NVML has the GPU, but CUDA cannot use it. ");
+                Some(finding)
+            }
+            (_, Some(Ok(properties))) if properties.pci != gpu.pci => Some(Finding::new(
+                Code::CouldNotRun,
+                &part,
+                format!("CUDA puts the GPU with this UUID at {}.", properties.pci),
+            )),
+            _ => None,
+        }
+    }
+
+    pub fn judge(&self, expected: Option<u32>, allow_none: bool) -> Judgement {
+        let mut out = Judgement::default();
+        let count = |test: fn(&Sighting) -> bool| self.gpus.iter().filter(|gpu| test(gpu)).count();
+        let (found, on_bus) = (self.gpus.len(), count(|gpu| gpu.bus.is_some()));
+        for (name, value) in [
+            ("on_pci_bus", on_bus),
+            ("in_nvml", count(|gpu| gpu.identity().is_some())),
+            ("in_cuda", self.usable().count()),
+        ] {
+            out.metric(NODE, name, value as f64, "GPUs", Keep::Lowest);
+        }
+
+        match (&self.bus_error, expected) {
+            // A machine with no PCI bus at all can still be qualified as a host.
+            _ if self.is_host_only(expected, allow_none) => {}
+            (Some(error), _) => out.find(Code::BusUnreadable, NODE, format!("The PCI bus could not be read: {error}.")),
+            _ if on_bus < found => {
+                out.find(
+                    Code::BusUnreadable,
+                    NODE,
+                    format!("NVML has {} GPUs that the PCI bus does not show.", found - on_bus),
+                );
+            }
+            (_, Some(expected)) if expected as usize != found => {
+                let addresses: String = self.gpus.iter().map(|gpu| format!(" {}", gpu.pci)).collect();
+                let listed = if found > 0 { format!(":{addresses}") } else { addresses };
+                out.find(
+                    Code::GpuCount,
+                    NODE,
+                    format!("The node should have {expected} GPUs, and the PCI bus has {found}{listed}."),
+                );
+            }
+            _ if found == 0 => {
+                out.find(Code::NoGpu, NODE, "There is no GPU on the PCI bus. A dead baseboard looks the same.")
+            }
+            _ => {}
+        }
+        if self.another_run {
+            out.find(Code::InUse, NODE, "The GPUs are in use by another run of qualify, so nothing was loaded.");
+            return out;
+        }
+        for finding in self.gpus.iter().filter_map(|gpu| self.judge_gpu(gpu)) {
+            if !out.findings.iter().any(|earlier| earlier.part == finding.part && earlier.code == finding.code) {
+                out.findings.push(finding);
+            }
+        }
+        out
+    }
+}

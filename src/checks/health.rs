@@ -1,0 +1,277 @@
+//! Judges a GPU's counters before and after the run, and its sensors and Xids during it.
+
+use std::collections::BTreeMap;
+
+use super::Judgement;
+use crate::gpu::nvml::{Health, Identity, Link, Sample};
+use crate::profile::Expected;
+use crate::report::{Code, Finding, Keep};
+use crate::stats::median;
+
+pub const ID: &str = "gpu.health";
+pub const ABOUT: &str = "ECC, row remapping, power limit, PCIe link, slowdowns and Xids, throughout";
+
+const HARDWARE_SLOWDOWN: u64 = 0x08;
+const THERMAL_SLOWDOWN: u64 = 0x20;
+const HARDWARE_THERMAL_SLOWDOWN: u64 = 0x40;
+const POWER_BRAKE: u64 = 0x80;
+/// The throttle reasons that are not normal. Being idle and being at the power cap are.
+pub const SLOWED: u64 = HARDWARE_SLOWDOWN | THERMAL_SLOWDOWN | HARDWARE_THERMAL_SLOWDOWN | POWER_BRAKE;
+
+/// A state counts once it has lasted this many samples. Links retrain and clocks switch at every change of load,
+/// and NVML may report a hardware slowdown while they do.
+const SETTLED: u32 = 3;
+const LOADED_PERCENT: u32 = 50;
+const STOP_MARGIN_CELSIUS: u32 = 2;
+/// For a GPU that does not give a believable shutdown temperature.
+const ASSUMED_SHUTDOWN_CELSIUS: u32 = 95;
+/// The bit error rate that PCIe allows. Each error costs one replay.
+const ALLOWED_ERROR_RATE: f64 = 1e-12;
+
+/// The link that a GPU should have: what the profile says, or else the best that it and its slot can do.
+pub fn expected_link(identity: &Identity, expected: &Expected) -> Option<Link> {
+    Some(Link {
+        generation: expected.pcie_generation.or(identity.best_link.map(|link| link.generation))?,
+        width: expected.pcie_width.or(identity.best_link.map(|link| link.width))?,
+    })
+}
+
+fn growth(before: Option<u64>, after: Option<u64>) -> u64 {
+    after.zip(before).map_or(0, |(after, before)| after.saturating_sub(before))
+}
+
+/// All that has been seen of one GPU.
+#[derive(Default)]
+pub struct Tracker {
+    part: String,
+    identity: Identity,
+    expected: Expected,
+    before: Health,
+    /// For each finding, how many samples in a row have shown its cause; `None` once it has been made.
+    streaks: BTreeMap<&'static str, Option<u32>>,
+    saw_full_link: bool,
+    hottest: Option<u32>,
+    hottest_memory: Option<u32>,
+    saw_throttle_reasons: bool,
+    peak_watts: Vec<f64>,
+}
+
+impl Tracker {
+    pub fn new(part: String, identity: Identity, expected: Expected) -> Self {
+        Self { part, identity, expected, ..Self::default() }
+    }
+
+    fn judge_state(&self, health: &Health, out: &mut Judgement) {
+        let part = &self.part;
+        if !health.unreadable.is_empty() {
+            out.find(Code::Unreadable, part, format!("These could not be read: {}.", health.unreadable.join(", ")));
+        }
+        if let Some(rows) = health.remapping {
+            if rows.failed {
+                out.find(Code::RemapFailed, part, "The GPU has failed to remap a bad row of its memory.");
+            } else if rows.pending {
+                out.find(Code::RemapPending, part, "A bad row of memory is waiting to be remapped.");
+            }
+        }
+        if health.sram_threshold_exceeded == Some(true) {
+            out.find(
+                Code::SramThreshold,
+                part,
+                "The GPU's SRAM has passed NVIDIA's threshold of uncorrectable errors.",
+            );
+        }
+        let required = self.expected.power_watts.or(self.identity.default_power_watts);
+        match (health.power_limit_watts, required) {
+            (Some(limit), Some(required)) if limit < required => {
+                out.find(Code::PowerLimit, part, format!("The power limit is {limit} W, and should be {required} W."));
+            }
+            (None, _) if self.expected.power_watts.is_some() => {
+                out.findings.push(
+                    Finding::new(Code::Unreadable, part, "The GPU does not give its power limit.").about("power"),
+                );
+            }
+            _ => {}
+        }
+    }
+
+    pub fn begin(&mut self, health: Health) -> Judgement {
+        let (part, mut out) = (&self.part, Judgement::default());
+        self.judge_state(&health, &mut out);
+        if health.ecc_enabled == Some(false) {
+            out.find(Code::EccDisabled, part, "ECC is off, so the GPU neither corrects nor counts memory errors.");
+        }
+        let rows = health.remapping.unwrap_or_default();
+        let earlier = health.lifetime_uncorrectable.max(health.uncorrectable).unwrap_or(0);
+        // In Azure's fleet, nodes with over ten rows remapped for corrected errors mostly went on to regress.
+        if earlier > 0 || rows.uncorrectable_rows > 0 || rows.corrected_rows > 10 {
+            let rows = rows.corrected_rows + rows.uncorrectable_rows;
+            out.find(
+                Code::EccHistory,
+                part,
+                format!("Before this run the GPU had {earlier} uncorrectable errors and {rows} remapped rows."),
+            );
+        }
+        let lacks = [
+            ("ECC counters", health.corrected.is_none()),
+            ("row remapping", health.remapping.is_none()),
+            ("SRAM error status", health.sram_threshold_exceeded.is_none()),
+            ("PCIe replay counter", health.pcie_replays.is_none()),
+            ("power limit", health.power_limit_watts.is_none()),
+        ];
+        let lacks: Vec<&str> = lacks.into_iter().filter_map(|(name, lacking)| lacking.then_some(name)).collect();
+        if !lacks.is_empty() {
+            out.find(Code::Untested, part, format!("This GPU or driver gives no {}.", lacks.join(", ")));
+        }
+        if let (None, Some(slot), Some(gpu)) =
+            (self.expected.pcie_generation, self.identity.best_link, self.identity.gpu_generation)
+            && slot.generation < gpu
+        {
+            out.find(
+                Code::PcieSlot,
+                part,
+                format!("The GPU can run PCIe gen {gpu}, and its slot only gen {}.", slot.generation),
+            );
+        }
+        self.before = health;
+        out
+    }
+
+    /// True once, when `holds` has been true for `samples` in a row.
+    fn arises(&mut self, code: Code, holds: bool, samples: u32) -> bool {
+        let streak = self.streaks.entry(code.entry().0).or_insert(Some(0));
+        let Some(length) = streak else { return false };
+        *length = if holds { *length + 1 } else { 0 };
+        streak.take_if(|length| *length >= samples).is_some()
+    }
+
+    /// `at_peak` says that the burn should be holding the GPU at its power limit.
+    pub fn observe(&mut self, sample: &Sample, at_peak: bool) -> Judgement {
+        let loaded = sample.utilisation_percent.is_some_and(|percent| percent >= LOADED_PERCENT);
+        self.hottest = self.hottest.max(sample.celsius);
+        self.hottest_memory = self.hottest_memory.max(sample.memory_celsius);
+        self.saw_throttle_reasons |= sample.throttle.is_some();
+        self.peak_watts.extend(sample.watts.filter(|_| at_peak && loaded));
+        let links = sample.link.zip(expected_link(&self.identity, &self.expected));
+        let degraded = links.filter(|(link, wanted)| link.generation < wanted.generation || link.width < wanted.width);
+        self.saw_full_link |= links.is_some() && degraded.is_none();
+
+        let shutdown = self.identity.shutdown_celsius.filter(|celsius| (70..=130).contains(celsius));
+        let shutdown = shutdown.unwrap_or(ASSUMED_SHUTDOWN_CELSIUS);
+        let (celsius, throttle) = (sample.celsius.unwrap_or(0), sample.throttle.unwrap_or(0));
+        let state = format!("at {celsius} °C and {} MHz", sample.sm_mhz.unwrap_or(0));
+        let uncorrectable = growth(self.before.uncorrectable, sample.uncorrectable);
+        let mut out = Judgement::default();
+        let mut watch = |code, holds, samples, message: &dyn Fn() -> String| {
+            if self.arises(code, holds, samples) {
+                out.find(code, &self.part, message());
+            }
+        };
+        watch(Code::ThermalStop, celsius + STOP_MARGIN_CELSIUS >= shutdown, 1, &|| {
+            format!("The GPU reached {celsius} °C and shuts down at {shutdown} °C, so its load was stopped.")
+        });
+        watch(Code::PowerBrake, throttle & POWER_BRAKE != 0, 1, &|| {
+            format!("The power supply braked the GPU, {state}.")
+        });
+        let too_hot = throttle & HARDWARE_THERMAL_SLOWDOWN != 0;
+        let unexplained = throttle & (HARDWARE_SLOWDOWN | POWER_BRAKE) == HARDWARE_SLOWDOWN;
+        watch(Code::HardwareSlowdown, too_hot || unexplained, if too_hot { 1 } else { SETTLED }, &|| {
+            format!("The GPU's hardware cut its clocks{}, {state}.", if too_hot { " for heat" } else { "" })
+        });
+        watch(Code::ThermalSlowdown, throttle & THERMAL_SLOWDOWN != 0, SETTLED, &|| {
+            format!("The driver lowered the GPU's clocks for heat, {state}.")
+        });
+        watch(Code::EccUncorrectable, uncorrectable > 0, 1, &|| uncorrectable_message(uncorrectable));
+        watch(Code::PcieDegraded, loaded && degraded.is_some(), SETTLED, &|| {
+            degraded
+                .map(|(link, wanted)| format!("Under load the link ran at {link}, and should run at {wanted}."))
+                .unwrap_or_default()
+        });
+        watch(Code::InUse, sample.processes.is_some_and(|count| count > 1), SETTLED, &|| {
+            "Another program used the GPU during the run, so its speeds are not judged.".into()
+        });
+        out
+    }
+
+    /// The power that the GPU held since the last call, as a share of its limit.
+    pub fn peak_power(&mut self) -> Judgement {
+        let mut out = Judgement::default();
+        if let (Some(watts), Some(limit @ 1..)) = (median(self.peak_watts.drain(..)), self.before.power_limit_watts) {
+            out.metric(&self.part, "power_held", 100.0 * watts / f64::from(limit), "% of limit", Keep::Lowest);
+        }
+        out
+    }
+
+    pub fn xid(&self, number: u64) -> Judgement {
+        let (code, meaning) = match number {
+            13 | 31 | 43 => (Code::XidUnexplained, ", a fault in a running kernel"),
+            45 | 154 => (Code::XidNote, ", which follows from another event"),
+            63 => (Code::RemapPending, ", a memory row marked for remapping"),
+            92 => (Code::XidWarning, ", a high rate of corrected errors"),
+            48 | 94 | 95 | 140 | 171 | 172 => (Code::Xid, ", an uncorrectable memory error"),
+            64 => (Code::Xid, ", a failure to remap a memory row"),
+            74 => (Code::Xid, ", an NVLink error"),
+            79 => (Code::Xid, ": the GPU has fallen off the bus"),
+            119 | 120 => (Code::Xid, ", a failure of the GPU's system processor"),
+            _ => (Code::Xid, ""),
+        };
+        Finding::new(code, &self.part, format!("The driver reported Xid {number}{meaning}.")).about(number).into()
+    }
+
+    pub fn end(&mut self, health: &Health, seconds: f64, was_loaded: bool) -> Judgement {
+        let (part, before, mut out) = (&self.part, &self.before, Judgement::default());
+        self.judge_state(health, &mut out);
+        let (corrected, uncorrectable) =
+            (growth(before.corrected, health.corrected), growth(before.uncorrectable, health.uncorrectable));
+        if uncorrectable > 0 {
+            out.find(Code::EccUncorrectable, part, uncorrectable_message(uncorrectable));
+        }
+        if corrected > 0 {
+            out.find(Code::EccCorrected, part, format!("The GPU corrected {corrected} memory errors during the run."));
+        }
+        let replays = growth(before.pcie_replays.map(u64::from), health.pcie_replays.map(u64::from));
+        let link = expected_link(&self.identity, &self.expected);
+        let allowed = 10.0 + link.map_or(64.0, Link::gigabytes_per_second) * 16e9 * ALLOWED_ERROR_RATE * seconds;
+        if replays as f64 > allowed {
+            let code = if replays as f64 > 10.0 * allowed { Code::PcieErrors } else { Code::PcieReplays };
+            out.find(
+                code,
+                part,
+                format!("The link replayed {replays} packets in {seconds:.0} s, and PCIe allows about {allowed:.0}."),
+            );
+        }
+
+        let link_judged = self.saw_full_link || self.streaks.get(Code::PcieDegraded.entry().0) == Some(&None);
+        let unseen = [
+            ("temperature", self.hottest.is_none()),
+            ("throttle reasons", !self.saw_throttle_reasons),
+            ("PCIe link under load", was_loaded && !link_judged),
+        ];
+        for (name, _) in unseen.into_iter().filter(|&(_, unseen)| unseen) {
+            out.findings
+                .push(Finding::new(Code::Unreadable, part, format!("The GPU's {name} could not be seen.")).about(name));
+        }
+        let rows = health.remapping.map(|rows| rows.corrected_rows + rows.uncorrectable_rows);
+        for (name, value, unit) in [
+            ("highest_temperature", self.hottest.map(f64::from), "°C"),
+            ("highest_memory_temperature", self.hottest_memory.map(f64::from), "°C"),
+            ("power_limit", health.power_limit_watts.map(f64::from), "W"),
+            ("corrected_errors", health.corrected.and(Some(corrected as f64)), "errors"),
+            ("uncorrectable_errors", health.uncorrectable.and(Some(uncorrectable as f64)), "errors"),
+            ("pcie_replays", health.pcie_replays.and(Some(replays as f64)), "replays"),
+            ("lifetime_remapped_rows", rows.map(f64::from), "rows"),
+        ] {
+            if let Some(value) = value {
+                out.metric(part, name, value, unit, Keep::Highest);
+            }
+        }
+        out
+    }
+}
+
+fn uncorrectable_message(count: u64) -> String {
+    format!("The GPU had {count} uncorrectable memory errors during the run.")
+}
+
+#[cfg(test)]
+#[path = "health_tests.rs"]
+mod tests;

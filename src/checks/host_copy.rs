@@ -1,0 +1,130 @@
+//! Copies between host and GPU: each way and both at once, by copy engine and by kernel.
+//! GPUs share PCIe switches and memory channels, so they take turns.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::answers::judge_integrity;
+use super::{Check, Context, Judgement, Needs, Settings, Subject};
+use crate::gpu::abi::Pattern;
+use crate::gpu::memory::{Integrity, Region, Sweeper};
+use crate::gpu::timing::Rate;
+use crate::gpu::{Buffer, Device, Place, Result, Stream};
+use crate::report::Code;
+
+pub const CHECK: Check = Check {
+    id: "gpu.host-copy",
+    about: "copies over PCIe, each way and both at once, by copy engine and by kernel",
+    needs: Needs::EachGpu,
+    seconds: |settings, gpus| 0.9 + 0.13 * f64::from(samples(settings)) * gpus as f64,
+    rates: |_| copies().map(|(name, ..)| name).collect(),
+    measure,
+    judge,
+};
+
+/// A healthy link carries 0.75 to 0.9 of its line rate, and one of half the width or speed less than 0.5.
+const LEAST_SHARE_OF_LINK: f64 = 0.55;
+/// GPUs sit at different distances from host memory.
+const LIKE_SIBLINGS: f64 = 0.75;
+
+#[derive(Serialize, Deserialize)]
+struct Reading {
+    rates: Vec<(String, Rate)>,
+    integrity: Integrity,
+}
+
+#[derive(Clone, Copy)]
+pub enum Direction {
+    ToGpu,
+    ToHost,
+}
+
+fn samples(settings: &Settings) -> u32 {
+    if settings.quick { 3 } else { 5 }
+}
+
+/// Each measurement's name and directions, and whether a kernel makes the copy.
+fn copies() -> impl Iterator<Item = (String, &'static [Direction], bool)> {
+    use Direction::{ToGpu, ToHost};
+    let ways: [(&str, &[Direction]); 3] = [("h2d", &[ToGpu]), ("d2h", &[ToHost]), ("duplex", &[ToGpu, ToHost])];
+    let engines = [("", false), ("_kernel", true)].into_iter();
+    engines.flat_map(move |(suffix, kernel)| {
+        ways.map(|(name, directions)| (format!("{name}{suffix}"), directions, kernel))
+    })
+}
+
+/// A source and a target for each direction.
+pub struct Lanes<'d> {
+    device: &'d dyn Device,
+    pub sweeper: Sweeper<'d>,
+    buffers: [[Buffer<'d>; 2]; 2],
+    seed: u64,
+}
+
+impl<'d> Lanes<'d> {
+    pub fn new(device: &'d dyn Device, settings: &Settings) -> Result<Self> {
+        let buffer = |place| device.buffer(u64::from(settings.sizes.copy_mib) << 20, place);
+        let buffers = [[buffer(Place::Host)?, buffer(Place::Device)?], [buffer(Place::Device)?, buffer(Place::Host)?]];
+        Ok(Self { device, sweeper: Sweeper::new(device)?, buffers, seed: settings.seed })
+    }
+
+    /// Copies new data `repeats` times, checks it, and returns the gigabytes moved and the seconds they took.
+    pub fn copy(&mut self, directions: &[Direction], by_kernel: bool, repeats: u32) -> Result<(f64, f64)> {
+        self.seed = self.seed.wrapping_add(1);
+        let (device, pattern) = (self.device, Pattern::random(self.seed));
+        let lane = |direction: &Direction| self.buffers[*direction as usize].each_ref().map(Buffer::region);
+        let lanes: Vec<[Region; 2]> = directions.iter().map(lane).collect();
+        lanes.iter().try_for_each(|&[source, _]| self.sweeper.write(source, pattern))?;
+        device.finish()?;
+
+        let (start, mut ends) = (device.mark(Stream::Main)?, Vec::new());
+        for (&[source, target], stream) in lanes.iter().zip([Stream::Main, Stream::Side]) {
+            for _ in 0..repeats {
+                if by_kernel {
+                    self.sweeper.copy_over_link(stream, target, source)?;
+                } else {
+                    device.copy(stream, target.address, source.address, source.bytes)?;
+                }
+            }
+            ends.push(device.mark(stream)?);
+        }
+        let seconds = ends.iter().try_fold(0.0, |longest, end| Ok(end.seconds_since(&start)?.max(longest)))?;
+        lanes.iter().try_for_each(|&[source, target]| self.sweeper.check_copy(target, source, pattern))?;
+        let bytes: u64 = lanes.iter().map(|[source, _]| source.bytes * u64::from(repeats)).sum();
+        Ok((bytes as f64 / 1e9, seconds))
+    }
+}
+
+fn measure(settings: &Settings, context: &Context) -> Result<()> {
+    let device = &*(context.open)()?;
+    let mut lanes = Lanes::new(device, settings)?;
+    for turn in 0..context.ranks {
+        context.link.barrier()?;
+        if turn != context.rank {
+            continue;
+        }
+        // An idle link has dropped to its lowest speed.
+        lanes.copy(&[Direction::ToGpu, Direction::ToHost], false, 2)?;
+        let mut rates = Vec::new();
+        for (name, directions, by_kernel) in copies() {
+            let sample = |_| lanes.copy(directions, by_kernel, 2).map(|(gigabytes, seconds)| gigabytes / seconds);
+            rates.push((name, Rate::median_of((0..samples(settings)).map(sample).collect::<Result<_>>()?)));
+        }
+        context.report(&Reading { rates, integrity: lanes.sweeper.integrity()? })?;
+    }
+    // Freeing page-locked memory would disturb the last GPU's turn.
+    context.link.barrier()
+}
+
+fn judge(reading: Value, subject: &Subject) -> serde_json::Result<Judgement> {
+    let (Reading { rates, integrity }, mut out) = (serde_json::from_value(reading)?, Judgement::default());
+    for (name, rate) in rates {
+        let metric = out.rate(&subject.part, &name, rate, "GB/s");
+        metric.least_share = Some(LIKE_SIBLINGS);
+        if ["h2d", "d2h"].contains(&name.as_str()) {
+            metric.floor = subject.link.map(|link| LEAST_SHARE_OF_LINK * link.gigabytes_per_second());
+        }
+    }
+    judge_integrity(&integrity, Code::CopyError, &subject.part, &mut out);
+    Ok(out)
+}

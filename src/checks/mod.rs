@@ -1,0 +1,139 @@
+//! The checks. Each measures in a worker and judges in the supervisor, and judging is a pure function.
+//! To add one, write its file and add it to [`MEASURED`].
+
+mod answers;
+mod bandwidth;
+mod burn;
+pub mod detect;
+pub mod failure;
+mod gemm;
+pub mod health;
+mod host;
+mod host_copy;
+mod judgement;
+mod latency;
+mod memory_test;
+pub mod selftest;
+pub mod shootout;
+mod units;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+pub use judgement::{Answer, Judgement, Subject};
+
+use crate::gpu::abi::{ANY, Fault};
+use crate::gpu::{Device, Result};
+use crate::profile::Sizes;
+
+/// The metric in which a burn gives its time under checked load.
+pub const CHECKED_LOAD: &str = "checked_load";
+
+pub const GEMM: &Check = &gemm::CHECK;
+pub const MEMORY_BANDWIDTH: &Check = &bandwidth::CHECK;
+pub const GPU_BURN: &Check = &burn::CHECK;
+pub const HOST_BURN: &Check = &host::burn::CHECK;
+
+/// In the order in which they run: those that heat the node come last.
+pub const MEASURED: &[&Check] = &[
+    &host::cpu::CHECK,
+    &host::bandwidth::CHECK,
+    &latency::CHECK,
+    &host_copy::CHECK,
+    MEMORY_BANDWIDTH,
+    &memory_test::CHECK,
+    &units::CHECK,
+    GEMM,
+    GPU_BURN,
+    HOST_BURN,
+];
+
+pub fn find(id: &str) -> Option<&'static Check> {
+    MEASURED.iter().copied().find(|check| check.id == id)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Needs {
+    /// One worker on each GPU, all at once.
+    EachGpu,
+    Host,
+}
+
+pub struct Check {
+    pub id: &'static str,
+    pub about: &'static str,
+    pub needs: Needs,
+    /// How long it should take on a node with so many GPUs. The deadline follows from this.
+    pub seconds: fn(&Settings, usize) -> f64,
+    /// The metrics that a floor can be set for.
+    pub rates: fn(&Settings) -> Vec<String>,
+    pub measure: fn(&Settings, &Context) -> Result<()>,
+    /// Judges one of the readings that `measure` reported.
+    pub judge: fn(Value, &Subject) -> serde_json::Result<Judgement>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Phase {
+    Power,
+    Memory,
+    Pulses,
+    CoolDown,
+}
+
+/// How deep, how large and on what data a check runs.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Settings {
+    pub seed: u64,
+    pub sizes: Sizes,
+    pub quick: bool,
+    pub phase: Phase,
+    pub phase_seconds: f64,
+    /// The burn takes in every data type and the PCIe links.
+    pub whole_node: bool,
+    /// Plants faults on the first GPU and the first CPU.
+    pub plant: bool,
+    /// Also times what the driver itself can do, for `bench`.
+    pub baselines: bool,
+}
+
+impl Settings {
+    fn seconds(&self, quick: f64, full: f64) -> f64 {
+        self.sizes.time_scale * if self.quick { quick } else { full }
+    }
+
+    fn plants_in(&self, context: &Context) -> bool {
+        self.plant && context.rank == 0
+    }
+
+    /// When planting: one bit of one word of every tile that SM 1 makes.
+    fn fault(&self, context: &Context) -> Fault {
+        Fault { flip: u32::from(self.plants_in(context)) << 3, set: 0, sm: 1, tile: ANY, row: 5, word: 0 }
+    }
+}
+
+/// A worker's line to the supervisor.
+pub trait Link {
+    fn report(&self, reading: Value) -> Result<()>;
+    /// Returns when every living worker of this check has called it.
+    fn barrier(&self) -> Result<()>;
+}
+
+/// What a worker has to measure with.
+pub struct Context<'w> {
+    pub link: &'w dyn Link,
+    /// Opens this worker's GPU for the calling thread.
+    pub open: &'w (dyn Fn() -> Result<Box<dyn Device>> + Sync),
+    /// This worker's place among those of its check.
+    pub rank: usize,
+    pub ranks: usize,
+}
+
+impl Context<'_> {
+    pub fn report(&self, reading: &impl Serialize) -> Result<()> {
+        self.link.report(serde_json::to_value(reading).expect("a reading is plain data"))
+    }
+}
+
+fn names<const N: usize>(names: [&str; N]) -> Vec<String> {
+    names.map(String::from).into()
+}

@@ -1,0 +1,144 @@
+//! `bench gemm`: our kernels and the node's cuBLASLt, taking turns on one GPU with the same data.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::Context;
+use crate::gpu::abi::Fault;
+use crate::gpu::cuda::cublaslt::{CublasLt, Product};
+use crate::gpu::gemm::{DataType, Family, Gemm, Operands, Problem};
+use crate::gpu::timing::{Load, Rate, burst, sustain};
+use crate::gpu::{Device, Result};
+
+pub const BASELINE: &str = "cublaslt";
+
+/// Each of cuBLASLt's candidates gets this share of a round, to find its fastest.
+const TRIAL_SHARE: f64 = 0.08;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Job {
+    pub problems: Vec<Problem>,
+    /// Empty for the kernel that the suite would choose.
+    pub families: Vec<Family>,
+    pub seconds: f64,
+    pub rounds: u32,
+    pub rest_seconds: f64,
+    pub unchecked: bool,
+    pub baseline: bool,
+    pub library: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Row {
+    pub name: String,
+    pub kernel: String,
+    /// In TFLOP/s.
+    pub burst: f64,
+    pub sustained: Rate,
+    pub relative_error: f64,
+    pub right: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Reading {
+    pub problem: Problem,
+    pub rows: Vec<Row>,
+    /// For TF32, whose own inputs are exact in it: its error when it is given full FP32 inputs.
+    pub error_on_fp32_data: Option<f64>,
+}
+
+impl Job {
+    /// For one problem.
+    pub fn seconds_each(&self) -> f64 {
+        let contenders = self.families.len().max(1) * (1 + usize::from(self.unchecked)) + usize::from(self.baseline);
+        self.seconds + contenders as f64 * (self.seconds * f64::from(self.rounds) + self.rest_seconds)
+    }
+}
+
+fn choose_algorithm(device: &dyn Device, product: &mut Product, seconds: f64) -> Result<()> {
+    // Warm first, or the first candidate would be timed on a GPU that its power limit has not slowed yet.
+    sustain(device, product, 4.0 * seconds)?;
+    let mut best = (0, 0.0);
+    for candidate in 0..product.algorithms.len() {
+        product.chosen = candidate;
+        let rate = sustain(device, product, seconds)?.sustained(1.0).value;
+        if rate > best.1 {
+            best = (candidate, rate);
+        }
+    }
+    product.chosen = best.0;
+    Ok(())
+}
+
+fn compete(device: &dyn Device, job: &Job, problem: Problem, library: Option<&CublasLt>) -> Result<Vec<Row>> {
+    let families = if job.families.is_empty() { vec![None] } else { job.families.iter().copied().map(Some).collect() };
+    let mut ours = Vec::new();
+    for (family, checked) in families.into_iter().flat_map(|family| [(family, true), (family, false)]) {
+        if (checked || job.unchecked)
+            && let Some(mut gemm) = Gemm::new(device, problem, family, Fault::default())?
+        {
+            gemm.checked = checked;
+            ours.push(gemm);
+        }
+    }
+    // The library gets no scales to apply, which leaves it all of its algorithms.
+    let operands = library.map(|_| Operands::new(device, problem, false)).transpose()?;
+    let mut theirs =
+        library.zip(operands.as_ref()).map(|(library, operands)| library.product(operands)).transpose()?.flatten();
+    if let Some(product) = &mut theirs {
+        choose_algorithm(device, product, TRIAL_SHARE * job.seconds)?;
+    }
+
+    let work = problem.shape.teraflop();
+    let mut loads: Vec<&mut dyn Load> = ours.iter_mut().map(|gemm| gemm as &mut dyn Load).collect();
+    loads.extend(theirs.iter_mut().map(|product| product as &mut dyn Load));
+    let mut samples = vec![Vec::new(); loads.len()];
+    for round in 0..job.rounds {
+        // The order turns round each time, so that a GPU that is still warming up favours nobody.
+        let mut order: Vec<usize> = (0..loads.len()).collect();
+        if round % 2 == 1 {
+            order.reverse();
+        }
+        for index in order {
+            samples[index].push(sustain(device, loads[index], job.seconds)?.sustained(work).value);
+        }
+    }
+    let rest = Duration::from_secs_f64(job.rest_seconds);
+    let bursts =
+        loads.into_iter().map(|load| Ok(burst(device, load, rest, work)?.value)).collect::<Result<Vec<f64>>>()?;
+
+    let mut outcomes = Vec::new();
+    for gemm in &mut ours {
+        let suffix = if gemm.checked { "" } else { "-unchecked" };
+        let proof = gemm.prove()?;
+        outcomes.push((
+            format!("{}{suffix}", proof.family),
+            proof.audit.is_clean(),
+            proof.accuracy.unwrap_or_default(),
+        ));
+    }
+    if let (Some(operands), Some(_)) = (&operands, &theirs) {
+        outcomes.push((BASELINE.to_owned(), true, operands.verify(1)?));
+    }
+    let rows = outcomes.into_iter().zip(samples).zip(bursts).map(|(((kernel, clean, accuracy), samples), burst)| Row {
+        name: problem.name(),
+        kernel,
+        burst,
+        sustained: Rate::median_of(samples),
+        relative_error: accuracy.relative_error,
+        right: clean && accuracy.is_right(),
+    });
+    Ok(rows.collect())
+}
+
+pub fn measure(job: &Job, context: &Context) -> Result<()> {
+    let device = &*(context.open)()?;
+    let library = job.baseline.then(|| CublasLt::open(device, job.library.as_deref())).transpose()?;
+    job.problems.iter().try_for_each(|&problem| {
+        let rows = compete(device, job, problem, library.as_ref())?;
+        let tf32 = (problem.data_type == DataType::Tf32).then(|| Gemm::new(device, problem, None, Fault::default()));
+        let error_on_fp32_data = tf32.transpose()?.flatten().map(Gemm::error_on_fp32_data).transpose()?;
+        context.report(&Reading { problem, rows, error_on_fp32_data })
+    })
+}

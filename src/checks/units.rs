@@ -1,0 +1,50 @@
+//! Known answers from the arithmetic units, shared memory, L2 and atomics of every SM.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::answers::{Coverage, judge_coverage, judge_units};
+use super::{Check, Context, Judgement, Needs, Settings, Subject};
+use crate::gpu::Result;
+use crate::gpu::audit::Audit;
+use crate::gpu::timing::sustain;
+use crate::gpu::units::Units;
+use crate::report::Keep;
+
+pub const CHECK: Check = Check {
+    id: "gpu.units",
+    about: "FP64, FP32, integer and special-function units, shared memory, L2 and atomics, on every SM",
+    needs: Needs::EachGpu,
+    seconds: |settings, _| 0.6 + seconds(settings),
+    rates: |_| Vec::new(),
+    measure,
+    judge,
+};
+
+#[derive(Serialize, Deserialize)]
+struct Reading {
+    audits: [Audit; 8],
+    sms: u32,
+}
+
+fn seconds(settings: &Settings) -> f64 {
+    settings.seconds(0.2, 1.0)
+}
+
+fn measure(settings: &Settings, context: &Context) -> Result<()> {
+    let device = &*(context.open)()?;
+    let mut units = Units::new(device, settings.seed)?;
+    units.fault = settings.fault(context);
+    sustain(device, &mut units, seconds(settings))?;
+    context.report(&Reading { audits: units.audits, sms: device.properties().sms })
+}
+
+fn judge(reading: Value, subject: &Subject) -> serde_json::Result<Judgement> {
+    let (Reading { audits, sms }, mut out) = (serde_json::from_value(reading)?, Judgement::default());
+    judge_units(&audits, &subject.part, &mut out);
+    // A block that ran at all went through every unit.
+    judge_coverage(&Coverage { checked: audits[0].sms.clone(), present: sms }, &subject.part, &mut out);
+    let results = audits.iter().map(|audit| audit.tiles as f64).sum();
+    out.metric(&subject.part, "digests_checked", results, "digests", Keep::Sum);
+    Ok(out)
+}

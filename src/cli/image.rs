@@ -1,0 +1,111 @@
+//! `qualify image`.
+
+use std::fs::OpenOptions;
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use clap::Subcommand;
+
+use super::text::{row, say, say_json, table};
+use super::{Exit, Failure};
+use crate::image::{self, Image};
+
+/// The program that images are made from is built without the kernels compiled in.
+const MEANT_AS_IMAGE: bool = !cfg!(feature = "builtin");
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// List the packs and their files
+    List {
+        /// Print the manifest
+        #[arg(long)]
+        json: bool,
+    },
+    /// Check every byte against the manifest
+    Verify,
+    /// Unpack each pack into a folder of its name
+    Extract {
+        #[arg(value_name = "DIR")]
+        folder: PathBuf,
+    },
+    /// Write a new image with packs added or replaced
+    Add {
+        /// A pack's name, and the file or folder that it holds
+        #[arg(required = true, value_name = "NAME=PATH", value_parser = pack)]
+        packs: Vec<(String, PathBuf)>,
+        #[arg(long, value_name = "FILE")]
+        out: PathBuf,
+    },
+}
+
+fn pack(text: &str) -> Result<(String, PathBuf), String> {
+    let is_name = |name: &str| {
+        !name.is_empty() && name.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_".contains(letter))
+    };
+    match text.split_once('=') {
+        Some((name, path)) if is_name(name) && !path.is_empty() => Ok((name.into(), path.into())),
+        _ => Err("give NAME=PATH, with a name of letters, digits, - and _".into()),
+    }
+}
+
+fn add(mut image: Image, packs: &[(String, PathBuf)], out: &Path) -> Result<(), Failure> {
+    for (index, (name, path)) in packs.iter().enumerate() {
+        if packs[..index].iter().any(|(earlier, _)| earlier == name) {
+            return Err(Failure::usage(format!("pack {name} is given twice; put its files into one folder")));
+        }
+        image.add(name, path)?;
+    }
+    let bytes = image.to_bytes();
+    let mut file = OpenOptions::new().write(true).create_new(true).mode(0o755).open(out).map_err(Failure::at(out))?;
+    file.write_all(&bytes)
+        .and_then(|()| file.sync_all())
+        .inspect_err(|_| _ = std::fs::remove_file(out))
+        .map_err(Failure::at(out))?;
+    say(&format!("{}  {}", image::sha512(&bytes), out.display()));
+    Ok(())
+}
+
+pub fn run(command: &Command) -> Result<Exit, Failure> {
+    let bytes = image::own_bytes()?;
+    let image = match (Image::verify(&bytes), command) {
+        (Err(image::Error::NotAnImage), Command::Add { packs, .. })
+            if MEANT_AS_IMAGE && packs.iter().any(|(name, _)| name == "worker") =>
+        {
+            Image::bare(bytes.clone())
+        }
+        (Err(image::Error::NotAnImage), _) if MEANT_AS_IMAGE => return Err(image::no_trailer().into()),
+        (other, _) => other?,
+    };
+    let manifest = &image.manifest;
+    match command {
+        Command::List { json: true } => say_json(manifest),
+        Command::List { json: false } => {
+            let line =
+                |name: &str, section: &image::Section| row([name, &section.bytes.to_string(), &section.sha512[..16]]);
+            let mut rows = vec![
+                row(["", "bytes", "SHA-512 begins"]),
+                line(&format!("program {}", manifest.version), &manifest.program),
+            ];
+            for (name, pack) in &manifest.packs {
+                rows.push(line(&format!("pack {name}"), &pack.section));
+                rows.extend(pack.files.iter().map(|(file, section)| line(&format!("  {file}"), section)));
+            }
+            say(&table(&rows, &[1]));
+        }
+        Command::Verify => say(&format!(
+            "The program and its {} packs are intact.\nSHA-512 {}",
+            manifest.packs.len(),
+            image::sha512(&bytes)
+        )),
+        Command::Extract { folder } => {
+            if let Some(taken) = manifest.packs.keys().map(|name| folder.join(name)).find(|path| path.exists()) {
+                return Err(Failure::usage(format!("{} exists already, and nothing is overwritten", taken.display())));
+            }
+            std::fs::create_dir_all(folder).map_err(Failure::at(folder))?;
+            manifest.packs.keys().try_for_each(|name| image.files(name)?.extract(&folder.join(name)))?;
+        }
+        Command::Add { packs, out } => add(image, packs, out)?,
+    }
+    Ok(Exit::Pass)
+}

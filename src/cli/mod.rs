@@ -1,0 +1,114 @@
+//! The command line: one file for each command.
+
+mod bench;
+mod exit;
+mod image;
+mod keygen;
+mod plan;
+mod progress;
+mod recover;
+mod run;
+mod selftest;
+mod shootout;
+mod status;
+mod text;
+mod verify;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use exit::{Exit, Failure};
+
+const EXIT_CODES: &str = "\
+Exit status:
+  0  pass (warnings allowed)
+  1  fail: hardware or its set-up
+  2  bad usage or bad input
+  3  incomplete: something required could not be tested
+  4  an image or a report does not verify
+  5  a fault in qualify itself";
+
+/// Tells whether a GPU node is fit to accept, and signs the report. With no command, it runs the suite.
+#[derive(Parser)]
+#[command(name = "qualify", version, args_conflicts_with_subcommands = true, after_help = EXIT_CODES)]
+struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    run: run::Options,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a suite and write a signed report
+    Run(run::Options),
+    /// Show what a run would do, how long it would take, and what cannot run here
+    Plan(run::Options),
+    /// Check that reports are unchanged, and are the runs that were asked for
+    Verify(verify::Options),
+    /// Show how a run stands, from its journal
+    Status(status::Options),
+    /// Make a report from the journal of a run that died
+    Recover(recover::Options),
+    /// Make a key to sign reports with
+    Keygen(keygen::Options),
+    /// Plant each kind of fault in the kernels on a real GPU, and show it caught and located
+    Selftest(selftest::Options),
+    /// Take one measurement with its knobs open, and give no verdict
+    #[command(subcommand)]
+    Bench(bench::Command),
+    /// List, verify, extract or extend this image
+    #[command(subcommand)]
+    Image(image::Command),
+    /// Carry out one order of a supervisor
+    #[command(hide = true)]
+    Worker,
+}
+
+fn dispatch(command: Command) -> Result<Exit, Failure> {
+    match command {
+        Command::Run(options) => run::run(&options),
+        Command::Plan(options) => plan::run(&options),
+        Command::Verify(options) => verify::run(&options),
+        Command::Status(options) => status::run(&options),
+        Command::Recover(options) => recover::run(&options),
+        Command::Keygen(options) => keygen::run(&options),
+        Command::Selftest(options) => selftest::run(&options),
+        Command::Bench(command) => bench::run(&command),
+        Command::Image(command) => image::run(&command),
+        Command::Worker => crate::run::worker::serve()
+            .map(|()| Exit::Pass)
+            .map_err(|error| Failure::usage(format!("a worker is started by a run, not by hand: {error}"))),
+    }
+}
+
+/// Runs the command that this process was given, and returns its exit status.
+///
+/// A run starts the same executable again for its workers, so a program that calls this must do so whatever its
+/// arguments are.
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let exit = match std::panic::catch_unwind(|| dispatch(cli.command.unwrap_or(Command::Run(cli.run)))) {
+        Ok(Ok(exit)) => exit,
+        Ok(Err(Failure { exit, message })) => {
+            text::complain(&format!("error: {message}"));
+            exit
+        }
+        Err(_) => {
+            text::complain(
+                "error: this is a fault in qualify. If a run had begun, `qualify recover` makes its report.",
+            );
+            Exit::ToolFault
+        }
+    };
+    ExitCode::from(exit as u8)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_command_line_is_well_formed() {
+        <super::Cli as clap::CommandFactory>::command().debug_assert();
+    }
+}

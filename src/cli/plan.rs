@@ -1,0 +1,46 @@
+//! `qualify plan`: surveys the node as a run would, and loads nothing.
+
+use super::run::Options;
+use super::text::{finding, row, say, table};
+use super::{Exit, Failure};
+use crate::checks::{self, Needs, detect, health};
+use crate::report::keys::Signer;
+use crate::report::span;
+use crate::run::Site;
+
+pub fn run(options: &Options) -> Result<Exit, Failure> {
+    let request = options.request()?;
+    request.validate()?;
+    Signer::load(options.key.as_deref())?;
+    let mut site = Site::open(&request)?;
+    let survey = request.involves_gpus().then(|| site.survey());
+    let gpus = survey.as_ref().map_or(0, |survey| survey.usable().count());
+    for gpu in survey.iter().flat_map(|survey| &survey.gpus) {
+        say(&format!(
+            "{}  {}",
+            gpu.part(),
+            gpu.identity().map_or("(not described by the driver)", |identity| &identity.name)
+        ));
+    }
+
+    let stages = request.stages();
+    let mut rows = vec![row(["check", "time", "what it does"])];
+    for id in request.check_ids() {
+        let own = stages.iter().filter(|stage| stage.checks.iter().any(|check| check.id == id));
+        rows.push(match checks::find(id) {
+            Some(check) if check.needs == Needs::EachGpu && gpus == 0 => {
+                row([id, "", "will not run: there is no GPU to test"])
+            }
+            Some(check) => row([id, &span(own.map(|stage| stage.seconds(gpus)).sum::<f64>().ceil()), check.about]),
+            None => row([id, "", if id == detect::ID { detect::ABOUT } else { health::ABOUT }]),
+        });
+    }
+    say(&table(&rows, &[1]));
+    let seconds: f64 = stages.iter().map(|stage| stage.seconds(gpus)).sum();
+    say(&format!("\nThe {} suite would take about {}.", request.suite.name(), span(seconds.ceil())));
+    request.departures().iter().for_each(|departure| say(&format!("Departure from the suite: {departure}.")));
+
+    let findings = survey.map(|survey| site.judge(&survey, &request).findings).unwrap_or_default();
+    findings.iter().for_each(|found| say(&finding(found, &found.part)));
+    Ok(findings.iter().map(|found| Exit::of_effect(found.effect)).fold(Exit::Pass, Exit::worse))
+}

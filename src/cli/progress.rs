@@ -1,0 +1,70 @@
+//! Shows a run's progress on standard error: bars on a terminal, plain lines elsewhere.
+//! It has a thread of its own, since a stalled connection blocks a write and must not hold up the deadlines.
+
+use std::io::IsTerminal;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+
+use super::text::{complain, word};
+use crate::report::span;
+use crate::run::Progress;
+
+const REDRAW: Duration = Duration::from_millis(200);
+const STEPS: u64 = 1000;
+
+/// A bar that fills as planned time passes.
+struct Timed {
+    bar: ProgressBar,
+    began: Instant,
+    due: Instant,
+}
+
+impl Timed {
+    fn new(bars: &MultiProgress, label: &'static str) -> Self {
+        let style = ProgressStyle::with_template("{prefix:30!} [{wide_bar}] {msg:>16}").expect("the template is valid");
+        let bar = bars.add(ProgressBar::new(STEPS).with_style(style.progress_chars("=> ")).with_prefix(label));
+        Self { bar, began: Instant::now(), due: Instant::now() }
+    }
+
+    fn redraw(&self) {
+        let (done, left) = (self.began.elapsed().as_secs_f64(), (self.due - Instant::now()).as_secs_f64());
+        self.bar.set_message(format!("{} left", span(left.ceil())));
+        self.bar.set_position((STEPS as f64 * done / (done + left + 0.1)) as u64);
+    }
+}
+
+pub fn show(events: &Receiver<Progress>) {
+    let (bars, on_terminal) = (MultiProgress::new(), std::io::stderr().is_terminal());
+    let on_terminal = on_terminal && !bars.is_hidden();
+    let (mut stage, mut whole) = (Timed::new(&bars, ""), Timed::new(&bars, "whole run"));
+    let line = |text: String| bars.suspend(|| complain(&text));
+    loop {
+        match events.recv_timeout(REDRAW) {
+            Ok(Progress::Began { folder }) => line(format!("Writing to {}", folder.display())),
+            Ok(Progress::Stage { name, seconds, left_seconds }) => {
+                stage.began = Instant::now();
+                [stage.due, whole.due] =
+                    [seconds, left_seconds].map(|seconds| stage.began + Duration::from_secs_f64(seconds));
+                if !on_terminal {
+                    line(format!(
+                        "[{}] {name} (about {} left)",
+                        span(whole.began.elapsed().as_secs_f64()),
+                        span(left_seconds.ceil())
+                    ));
+                }
+                stage.bar.set_prefix(name);
+            }
+            Ok(Progress::Found(finding)) => {
+                line(format!("{} {}: {}", word(finding.effect).to_uppercase(), finding.part, finding.message))
+            }
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => break,
+        }
+        stage.redraw();
+        whole.redraw();
+    }
+    stage.bar.finish_and_clear();
+    whole.bar.finish_and_clear();
+}

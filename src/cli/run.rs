@@ -1,0 +1,96 @@
+//! `qualify run`, which is also a bare `qualify`.
+
+use std::path::PathBuf;
+
+use clap::Args;
+
+use super::{Exit, Failure, progress, text};
+use crate::profile::Profile;
+use crate::report::keys::{Signer, random_bytes};
+use crate::run::{Request, Suite};
+
+const LONGEST_SECONDS: f64 = 60.0 * 86_400.0;
+
+#[derive(Args)]
+pub struct Options {
+    #[arg(long, value_enum, default_value_t)]
+    suite: Suite,
+    /// The checked load time of the burn, like 10m or 24h [default for burn-in: 8h]
+    #[arg(long, value_name = "TIME", value_parser = seconds)]
+    duration: Option<f64>,
+    /// Run only these checks; `plan` lists their ids
+    #[arg(long, value_name = "ID,..", value_delimiter = ',')]
+    only: Vec<String>,
+    /// Leave these checks out
+    #[arg(long, value_name = "ID,..", value_delimiter = ',')]
+    skip: Vec<String>,
+    /// What the node should be, as buyer and vendor agreed
+    #[arg(long, value_name = "FILE")]
+    profile: Option<PathBuf>,
+    /// Fail unless the node has this many GPUs
+    #[arg(long, value_name = "N")]
+    gpus: Option<u32>,
+    /// Qualify the host alone if it has no GPU
+    #[arg(long)]
+    allow_no_gpu: bool,
+    /// Sign with this key from `keygen` [default: a one-off key]
+    #[arg(long, value_name = "FILE")]
+    pub key: Option<PathBuf>,
+    /// The buyer's fresh value, which shows that the run came after it
+    #[arg(long, value_name = "TEXT")]
+    challenge: Option<String>,
+    /// Where the report's folder is made [default: here, or your home if this is read-only]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// Where the worker runs from, on a kernel that will not run it from memory
+    #[arg(long, value_name = "DIR")]
+    work_dir: Option<PathBuf>,
+    /// Read facts about the node from this copy of sys/ and proc/
+    #[arg(long, value_name = "DIR")]
+    root: Option<PathBuf>,
+    /// Corrupt results on the first GPU and CPU, to show what a failure looks like
+    #[arg(long)]
+    plant_faults: bool,
+}
+
+/// Parses a time like `90s` or `1h 30m`.
+pub fn seconds(text: &str) -> Result<f64, String> {
+    match humantime::parse_duration(text).map_err(|error| error.to_string())?.as_secs_f64() {
+        seconds @ 0.001..=LONGEST_SECONDS => Ok(seconds),
+        _ => Err("it must be from 1ms to 60days".into()),
+    }
+}
+
+pub fn fresh_seed() -> u64 {
+    u64::from_le_bytes(random_bytes())
+}
+
+impl Options {
+    pub fn request(&self) -> Result<Request, Failure> {
+        Ok(Request {
+            suite: self.suite,
+            duration_seconds: self.duration,
+            only: self.only.clone(),
+            skip: self.skip.clone(),
+            profile: self.profile.as_deref().map(Profile::load).transpose()?,
+            gpus: self.gpus,
+            allow_no_gpu: self.allow_no_gpu,
+            challenge: self.challenge.clone(),
+            root: self.root.clone(),
+            work_dir: self.work_dir.clone(),
+            plant: self.plant_faults,
+            seed: fresh_seed(),
+        })
+    }
+}
+
+pub fn run(options: &Options) -> Result<Exit, Failure> {
+    let (request, signer) = (options.request()?, Signer::load(options.key.as_deref())?);
+    let (sender, events) = std::sync::mpsc::channel();
+    let written = std::thread::scope(|scope| {
+        scope.spawn(move || progress::show(&events));
+        crate::run::run(&request, options.out.as_deref(), &signer, sender)
+    })?;
+    text::summary(&written);
+    Ok(Exit::of_run(&written.report))
+}

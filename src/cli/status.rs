@@ -1,0 +1,101 @@
+//! `qualify status`: how a run stands, read from its journal by another process.
+
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use serde_json::json;
+
+use super::text::{complain, finding, row, say, table, word};
+use super::{Exit, Failure};
+use crate::report::{Code, Finding, Report, span};
+use crate::run::{Fold, journal};
+
+#[derive(Args)]
+pub struct Options {
+    /// The folder of a run, or the --out folder that holds runs
+    #[arg(value_name = "DIR", default_value = ".")]
+    folder: PathBuf,
+    /// Print one line of JSON for each run
+    #[arg(long)]
+    json: bool,
+}
+
+/// Calls `each` for the run in `folder`, or for every run one level below it, and returns the worst status.
+pub fn for_each_run(folder: &Path, each: impl Fn(&PathBuf) -> Result<Exit, Failure>) -> Result<Exit, Failure> {
+    let is_run = |path: &PathBuf| path.join(journal::FILE).is_file();
+    let mut runs = vec![folder.to_owned()];
+    if !is_run(&runs[0]) {
+        runs = folder
+            .read_dir()
+            .map_err(Failure::at(folder))?
+            .flatten()
+            .map(|entry| entry.path())
+            .filter(is_run)
+            .collect();
+        runs.sort();
+    }
+    let report_failure = |failure: Failure| {
+        complain(&format!("error: {}", failure.message));
+        failure.exit
+    };
+    let exits = runs.iter().map(|run| each(run).unwrap_or_else(report_failure));
+    exits.reduce(Exit::worse).ok_or_else(|| {
+        Failure::usage(format!("{}: there is no {} in it or in a folder of it", folder.display(), journal::FILE))
+    })
+}
+
+fn latest_sensors(report: &Report) -> Vec<Vec<String>> {
+    let latest = |part: &str, name: &str, unit: &str| {
+        let series = report.telemetry.series.iter().find(|series| series.part == part && series.name == name);
+        series
+            .and_then(|series| series.values.iter().rev().flatten().next())
+            .map_or(String::new(), |value| format!("{value:.0} {unit}"))
+    };
+    let gpus = report.parts.iter().filter(|part| part.kind == "gpu").map(|gpu| gpu.id.as_str());
+    gpus.map(|gpu| {
+        row(["", gpu, &latest(gpu, "power_watts", "W"), &latest(gpu, "celsius", "°C"), &latest(gpu, "sm_mhz", "MHz")])
+    })
+    .collect()
+}
+
+fn show(path: &Path, as_json: bool) -> Result<Exit, Failure> {
+    let journal = journal::read(path)?;
+    let running = journal.is_being_written;
+    let fold = Fold::from_iter(journal.records);
+    let report = fold.report();
+    let (run, stage) = (&report.run, report.stages.last().map_or("its start", |stage| &stage.name));
+    let left = (fold.planned_end - run.seconds).max(0.0);
+    let findings: Vec<&Finding> = report.causes().into_iter().filter(|cause| !cause.is(Code::RunDied)).collect();
+    let (state, detail) = match (running, &fold.ended) {
+        (_, Some(_)) => ("finished", format!("{}: {}", word(report.verdict).to_uppercase(), report.headline)),
+        (true, None) => ("running", format!("in {stage}, with about {} left", span(left))),
+        (false, None) => ("died", format!("during {stage}; `qualify recover` makes its report")),
+    };
+    if as_json {
+        let verdict = fold.ended.is_some().then_some(report.verdict);
+        let (folder, left) = (path.display().to_string(), running.then_some(left));
+        let line = json!({
+            "folder": folder, "node": run.node, "suite": run.suite, "state": state, "stage": stage,
+            "seconds": run.seconds, "left_seconds": left, "verdict": verdict, "findings": findings,
+        });
+        say(&line.to_string());
+    } else {
+        say(&format!(
+            "{}\n  {} on {}: {state} after {}, {detail}",
+            path.display(),
+            run.suite,
+            run.node,
+            span(run.seconds)
+        ));
+        if fold.ended.is_none() && report.parts.len() > 1 {
+            say(&table(&latest_sensors(&report), &[2, 3, 4]));
+        }
+        findings.iter().for_each(|found| say(&finding(found, &report.describe_part(&found.part))));
+    }
+    // A run that has not ended is incomplete, unless it has failed already.
+    Ok(Exit::of_verdict(report.verdict))
+}
+
+pub fn run(options: &Options) -> Result<Exit, Failure> {
+    for_each_run(&options.folder, |path| show(path, options.json))
+}

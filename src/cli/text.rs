@@ -1,0 +1,73 @@
+//! Printing. Nothing here fails: a run goes on when its terminal or its pipe has gone.
+
+use std::io::Write;
+
+use crate::report::{Effect, Finding, Report, folder, span};
+use crate::run::record::Written;
+
+/// Text from a report or a driver must not be able to steer the terminal.
+fn harmless(text: &str) -> String {
+    text.replace(|letter: char| letter.is_control() && letter != '\n', " ")
+}
+
+pub fn say(text: &str) {
+    let _ = writeln!(std::io::stdout(), "{}", harmless(text));
+}
+
+pub fn complain(text: &str) {
+    let _ = writeln!(std::io::stderr(), "{}", harmless(text));
+}
+
+pub fn say_json(value: &impl serde::Serialize) {
+    say(&serde_json::to_string_pretty(value).expect("output is plain data"));
+}
+
+/// How serde spells a unit variant.
+pub fn word(value: impl serde::Serialize) -> String {
+    serde_json::to_value(value).ok().and_then(|value| value.as_str().map(String::from)).unwrap_or_default()
+}
+
+/// Aligns the columns to the left, except those listed in `numbers`.
+pub fn table(rows: &[Vec<String>], numbers: &[usize]) -> String {
+    let width = |column: usize| {
+        rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max().unwrap_or(0)
+    };
+    let line = |row: &Vec<String>| {
+        let pad = |(column, cell)| {
+            if numbers.contains(&column) {
+                format!("{cell:>0$}", width(column))
+            } else {
+                format!("{cell:0$}", width(column))
+            }
+        };
+        row.iter().enumerate().map(pad).collect::<Vec<_>>().join("  ").trim_end().to_owned()
+    };
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}
+
+pub fn row<const N: usize>(cells: [&str; N]) -> Vec<String> {
+    cells.map(String::from).into()
+}
+
+pub fn finding(finding: &Finding, part: &str) -> String {
+    let action = if finding.effect > Effect::Info { format!("\n    {}", finding.action) } else { String::new() };
+    format!("{} {part}: {}\n    {}{action}", word(finding.effect).to_uppercase(), finding.code, finding.message)
+}
+
+pub fn say_causes(report: &Report) {
+    for cause in report.causes() {
+        say(&finding(cause, &report.describe_part(&cause.part)));
+    }
+}
+
+/// The close of a run: each check, what to do, and the verdict.
+pub fn summary(Written { report, folder }: &Written) {
+    let rows = report.checks.iter().map(|check| row([&check.id, &word(check.status), &span(check.seconds)]));
+    say(&format!("\n{}\n", table(&rows.collect::<Vec<_>>(), &[2])));
+    say_causes(report);
+    if !report.run.departures.is_empty() {
+        say(&format!("Departures from the suite: {}.", report.run.departures.join("; ")));
+    }
+    say(&format!("Report: {}", folder.join(folder::PAGE).display()));
+    say(&format!("{}: {}", word(report.verdict).to_uppercase(), report.headline));
+}

@@ -1,0 +1,188 @@
+//! The device interface: memory, kernels, copies and marks in time.
+
+use bytemuck::Pod;
+use serde::{Deserialize, Serialize};
+
+use super::abi::{Geometry, TensorMap};
+use crate::node::PciAddress;
+
+/// Who or what is behind an error. The verdict depends on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Cause {
+    /// No driver library, or no kernel module.
+    DriverMissing,
+    /// The libraries and the kernel module differ, or are too old.
+    DriverMismatch,
+    /// The node has NVSwitches and they are not set up.
+    FabricManager,
+    /// The driver does not list this GPU.
+    Absent,
+    /// The driver had the GPU and can no longer reach it.
+    Lost,
+    Uncorrectable,
+    /// A kernel or a driver call failed in a way that hardware can cause.
+    Fault,
+    /// Permissions, memory limits, a compute mode: nothing that is broken.
+    Environment,
+    /// A mistake in qualify.
+    Tool,
+}
+
+#[derive(Clone, Debug, thiserror::Error, Serialize, Deserialize)]
+#[error("{message}")]
+pub struct Error {
+    pub cause: Cause,
+    pub message: String,
+}
+
+impl Error {
+    pub fn new(cause: Cause, message: impl Into<String>) -> Self {
+        Self { cause, message: message.into() }
+    }
+}
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Properties {
+    pub pci: PciAddress,
+    pub name: String,
+    /// Ten times the compute capability.
+    pub architecture: u32,
+    pub sms: u32,
+    pub l2_bytes: u64,
+    pub memory_bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    Device,
+    /// Page-locked host memory, which the GPU reaches at the same address.
+    Host,
+}
+
+/// Work in one stream runs in order; the two streams overlap.
+#[derive(Clone, Copy, Debug)]
+pub enum Stream {
+    Main,
+    Side,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Kernel {
+    pub handle: usize,
+    pub geometry: Geometry,
+    /// The grid of a persistent launch: one block on every SM that the kernel's clusters can use.
+    pub resident_blocks: u32,
+}
+
+/// One GPU, for the thread that opened it. Addresses are those of [`Buffer`]s.
+pub trait Device {
+    fn properties(&self) -> &Properties;
+    fn free_bytes(&self) -> Result<u64>;
+    /// `None` when there is not that much memory.
+    fn allocate(&self, bytes: u64, place: Place) -> Result<Option<u64>>;
+    fn release(&self, address: u64, place: Place);
+    /// `None` when this architecture has no such kernel.
+    fn find_kernel(&self, name: &str) -> Result<Option<Kernel>>;
+    /// Describes a matrix of bytes that is moved in swizzled boxes 128 bytes wide.
+    fn tensor_map(&self, address: u64, rows: u64, row_bytes: u64, box_rows: u32) -> Result<TensorMap>;
+
+    fn launch(&self, stream: Stream, kernel: &Kernel, blocks: u32, args: &[u8]) -> Result<()>;
+    /// Queues a copy on a copy engine.
+    fn copy(&self, stream: Stream, to: u64, from: u64, bytes: u64) -> Result<()>;
+    /// Queues the setting of every byte, in the main stream.
+    fn set(&self, address: u64, value: u8, bytes: u64) -> Result<()>;
+    /// Waits for both streams.
+    fn finish(&self) -> Result<()>;
+    /// Reads now, without waiting for the streams.
+    fn read(&self, address: u64, to: &mut [u8]) -> Result<()>;
+    /// Writes after all that is in the main stream.
+    fn write(&self, address: u64, from: &[u8]) -> Result<()>;
+
+    fn record_event(&self, stream: Stream) -> Result<usize>;
+    /// Waits, asleep, for the later event.
+    fn seconds_between(&self, earlier: usize, later: usize) -> Result<f64>;
+    fn release_event(&self, event: usize);
+    /// The driver's handle of the main stream, for a vendor library that is timed beside our kernels.
+    fn native_stream(&self) -> usize;
+}
+
+impl<'d> dyn Device + 'd {
+    pub fn kernel(&self, name: &str) -> Result<Kernel> {
+        self.find_kernel(name)?.ok_or_else(|| Error::new(Cause::Tool, format!("the module has no kernel {name}")))
+    }
+
+    pub fn try_buffer(&self, bytes: u64, place: Place) -> Result<Option<Buffer<'_>>> {
+        Ok(self.allocate(bytes, place)?.map(|address| Buffer { device: self, address, bytes, place }))
+    }
+
+    pub fn buffer(&self, bytes: u64, place: Place) -> Result<Buffer<'_>> {
+        self.try_buffer(bytes, place)?.ok_or_else(|| {
+            let kind = if place == Place::Host { "page-locked host" } else { "GPU" };
+            Error::new(Cause::Environment, format!("could not allocate {} MiB of {kind} memory", bytes >> 20))
+        })
+    }
+
+    /// Room on the device for one `T`, set to zero.
+    pub fn zeroed<T: Pod>(&self) -> Result<Buffer<'_>> {
+        let buffer = self.buffer(size_of::<T>() as u64, Place::Device)?;
+        buffer.set(0)?;
+        Ok(buffer)
+    }
+
+    pub fn run(&self, kernel: &Kernel, blocks: u32, args: &impl Pod) -> Result<()> {
+        self.launch(Stream::Main, kernel, blocks, bytemuck::bytes_of(args))
+    }
+
+    /// Waits for all queued work, then reads one value.
+    pub fn fetch<T: Pod>(&self, address: u64) -> Result<T> {
+        self.finish()?;
+        let mut value = T::zeroed();
+        self.read(address, bytemuck::bytes_of_mut(&mut value))?;
+        Ok(value)
+    }
+
+    pub fn mark(&self, stream: Stream) -> Result<Mark<'_>> {
+        Ok(Mark { device: self, event: self.record_event(stream)? })
+    }
+}
+
+pub struct Buffer<'d> {
+    device: &'d dyn Device,
+    place: Place,
+    pub address: u64,
+    pub bytes: u64,
+}
+
+impl Buffer<'_> {
+    pub fn set(&self, value: u8) -> Result<()> {
+        self.device.set(self.address, value, self.bytes)
+    }
+}
+
+impl Drop for Buffer<'_> {
+    fn drop(&mut self) {
+        self.device.release(self.address, self.place);
+    }
+}
+
+/// A point in a stream, timed by the GPU's own clock.
+pub struct Mark<'d> {
+    device: &'d dyn Device,
+    event: usize,
+}
+
+impl Mark<'_> {
+    /// Waits until the stream has reached this mark.
+    pub fn seconds_since(&self, earlier: &Mark) -> Result<f64> {
+        // The clock ticks in about half a microsecond, and a rate must stay finite.
+        Ok(self.device.seconds_between(earlier.event, self.event)?.max(1e-7))
+    }
+}
+
+impl Drop for Mark<'_> {
+    fn drop(&mut self) {
+        self.device.release_event(self.event);
+    }
+}

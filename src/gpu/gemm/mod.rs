@@ -1,0 +1,228 @@
+//! A GEMM whose every launch is checked.
+//!
+//! The kernels are deterministic to the bit, and leave a digest of each tile. A few first launches, with the tiles
+//! rotated among the SMs, settle by vote what each digest should be; every later launch is compared with that. At
+//! the end one more launch, compared in the same way, is also verified element by element. That proves the digests
+//! right, and with them every launch that matched.
+
+mod operands;
+mod problem;
+
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+
+pub use operands::{Accuracy, Operands};
+pub use problem::{DataType, Inputs, Problem, Shape, Tolerance};
+
+use super::abi::{Fault, GemmArgs, TileRecord, mix};
+use super::audit::{Audit, Digest, Records, vote};
+use super::timing::{Load, once};
+use super::{Buffer, Device, Kernel, Place, Result};
+
+/// Of every kernel's block, the warps that store.
+const STORING_WARPS: u32 = 8;
+/// `Exchange::kBytes` in kernels/hopper/split.cuh.
+const EXCHANGE_BYTES: u64 = 128 + (128 << 10);
+const VOTING_LAUNCHES: std::ops::RangeInclusive<usize> = 3..=10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Family {
+    /// Hopper's split-K kernel with row-wise scales, for E4M3
+    Split,
+    /// Hopper's wgmma and TMA kernel
+    Wgmma,
+    /// The mma.sync, FP64 and FP32 kernels of every architecture
+    Staged,
+}
+
+impl std::fmt::Display for Family {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// All that is known about the answers that one GEMM gave.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Proof {
+    pub problem: Problem,
+    pub family: Family,
+    pub audit: Audit,
+    /// Absent while the GEMM is still running.
+    pub accuracy: Option<Accuracy>,
+    /// Of the whole output. GPUs of one architecture must agree on it.
+    pub digest: u64,
+}
+
+pub struct Gemm<'d> {
+    device: &'d dyn Device,
+    operands: Operands<'d>,
+    family: Family,
+    kernel: Kernel,
+    blocks: u32,
+    args: GemmArgs,
+    records: Records<'d>,
+    _scratch: Option<Buffer<'d>>,
+    right: Vec<Digest>,
+    audit: Audit,
+    /// Off only to measure what checking costs.
+    pub checked: bool,
+}
+
+fn find_kernel(device: &dyn Device, problem: &Problem, wanted: Option<Family>) -> Result<Option<(Family, Kernel)>> {
+    let shape = problem.shape;
+    let tiles = u64::from(shape.m.div_ceil(128)) * u64::from(shape.n.div_ceil(256)) * u64::from(shape.batch);
+    let skinny = 4 * tiles <= device.properties().sms.into() && shape.k >= 8192;
+    for family in [Family::Split, Family::Wgmma, Family::Staged] {
+        let suits = wanted.map_or(family != Family::Split || skinny, |wanted| wanted == family);
+        if suits && let Some(kernel) = device.find_kernel(&format!("gemm_{family}_{}", problem.data_type))? {
+            // Every slice needs at least one step of K.
+            if shape.k.div_ceil(128) >= kernel.geometry.slices {
+                return Ok(Some((family, kernel)));
+            }
+        }
+    }
+    Ok(None)
+}
+
+impl<'d> Gemm<'d> {
+    /// Prepares the fastest kernel for `problem`, or that of `family`, with `fault` planted from the first launch.
+    /// `None` if this GPU has no such kernel.
+    pub fn new(device: &'d dyn Device, problem: Problem, family: Option<Family>, fault: Fault) -> Result<Option<Self>> {
+        let Some((family, kernel)) = find_kernel(device, &problem, family)? else { return Ok(None) };
+        let geometry = kernel.geometry;
+        let operands = Operands::new(device, problem, geometry.slices > 0)?;
+        let matrices = operands.matrices;
+        let [a_rows, b_rows] = [matrices.m, matrices.n].map(|rows| u64::from(rows) * u64::from(matrices.batch));
+        let tiles = a_rows / u64::from(geometry.tile_rows) * u64::from(matrices.n / geometry.tile_columns);
+
+        let mut args = GemmArgs { matrices, fault, ..GemmArgs::default() };
+        if geometry.load_rows > 0 {
+            let (k_bytes, c_bytes) = (matrices.k_bytes.into(), (matrices.n * problem.data_type.output_bytes()).into());
+            args.a_map = device.tensor_map(matrices.a, a_rows, k_bytes, geometry.load_rows)?;
+            args.b_map = device.tensor_map(matrices.b, b_rows, k_bytes, geometry.load_rows)?;
+            args.c_map = device.tensor_map(matrices.c, a_rows, c_bytes, geometry.store_rows)?;
+        }
+        let (mut blocks, mut scratch) = (kernel.resident_blocks, None);
+        if geometry.slices > 0 {
+            blocks -= blocks % (geometry.cluster * geometry.slices);
+            let exchanges = tiles / u64::from(geometry.slices) * u64::from(STORING_WARPS);
+            let buffer = scratch.insert(device.buffer(exchanges * EXCHANGE_BYTES, Place::Device)?);
+            buffer.set(0)?;
+            args.scratch = buffer.address;
+        }
+
+        let records = Records::new(device, tiles as usize)?;
+        let (right, audit) = (Vec::new(), Audit::default());
+        let mut gemm = Self {
+            device,
+            operands,
+            family,
+            kernel,
+            blocks,
+            args,
+            records,
+            _scratch: scratch,
+            right,
+            audit,
+            checked: true,
+        };
+        gemm.settle_digests()?;
+        Ok(Some(gemm))
+    }
+
+    fn settle_digests(&mut self) -> Result<()> {
+        let mut launches: Vec<Vec<TileRecord>> = Vec::new();
+        let votes = loop {
+            self.enqueue(0, 1)?;
+            self.device.finish()?;
+            launches.push(self.records.read(0, 1)?);
+            if launches.len() < *VOTING_LAUNCHES.start() {
+                continue;
+            }
+            let tiles = 0..self.records.per_launch;
+            let votes: Vec<_> = tiles.map(|tile| vote(launches.iter().map(|records| &records[tile]))).collect();
+            if votes.iter().all(|&(_, sms)| sms >= 2) || launches.len() == *VOTING_LAUNCHES.end() {
+                break votes;
+            }
+        };
+        self.right = votes.into_iter().map(|(digest, _)| digest).collect();
+        launches.iter().for_each(|records| self.check(records));
+        Ok(())
+    }
+
+    fn check(&mut self, records: &[TileRecord]) {
+        let bits = 8 * self.operands.problem.data_type.output_bytes();
+        for (record, (tile, right)) in records.iter().zip((0..).zip(&self.right).cycle()) {
+            self.audit.check(tile, record, right, STORING_WARPS, bits);
+        }
+    }
+
+    pub fn is_clean(&self) -> bool {
+        self.audit.is_clean()
+    }
+
+    /// The number of tiles, and the rows and 32-bit words of each: the places where a fault can be planted.
+    pub fn extent(&self) -> [u32; 3] {
+        let (geometry, bytes) = (self.kernel.geometry, self.operands.problem.data_type.output_bytes());
+        [self.records.per_launch as u32, geometry.tile_rows, geometry.tile_columns * bytes / 4]
+    }
+
+    /// Makes one launch with `fault` planted, and returns what the audit saw of it alone, with each tile's SM.
+    pub fn try_fault(&mut self, fault: Fault) -> Result<(Audit, Vec<u32>)> {
+        let (audit, planted) = (std::mem::take(&mut self.audit), std::mem::replace(&mut self.args.fault, fault));
+        once(self.device, self)?;
+        self.args.fault = planted;
+        let sms = self.records.read(0, 1)?.iter().map(|record| record.sm).collect();
+        Ok((std::mem::replace(&mut self.audit, audit), sms))
+    }
+
+    /// Gives a TF32 kernel the inputs of FP32, and returns the error of its product.
+    pub fn error_on_fp32_data(mut self) -> Result<f64> {
+        self.operands.problem.data_type = DataType::Fp32;
+        self.operands.fill()?;
+        self.checked = false;
+        once(self.device, &mut self)?;
+        Ok(self.operands.compare(Tolerance { absolute: f64::MAX, relative: 0.0 })?.relative_error)
+    }
+
+    /// What the digests have shown so far.
+    pub fn proof_so_far(&self) -> Proof {
+        let digest = self.right.iter().flatten().fold(0, |digest, &word| mix(digest ^ word));
+        Proof { problem: self.operands.problem, family: self.family, audit: self.audit.clone(), accuracy: None, digest }
+    }
+
+    /// Makes one more launch into a poisoned output, and verifies every element of it.
+    pub fn prove(&mut self) -> Result<Proof> {
+        self.checked = true;
+        self.operands.poison()?;
+        once(self.device, self)?;
+        let accuracy = self.operands.verify(self.kernel.geometry.slices.max(1))?;
+        Ok(Proof { accuracy: Some(accuracy), ..self.proof_so_far() })
+    }
+}
+
+impl Load for Gemm<'_> {
+    fn most_launches(&self) -> u32 {
+        self.records.most_launches
+    }
+
+    fn enqueue(&mut self, slot: usize, launches: u32) -> Result<()> {
+        if self.checked {
+            self.records.clear(slot, launches)?;
+        }
+        for launch in 0..launches {
+            self.args.records = if self.checked { self.records.address(slot, launch) } else { 0 };
+            self.args.rotation = (self.args.rotation + 1) % self.blocks;
+            self.device.run(&self.kernel, self.blocks, &self.args)?;
+        }
+        Ok(())
+    }
+
+    fn collect(&mut self, slot: usize, launches: u32) -> Result<()> {
+        if self.checked {
+            self.check(&self.records.read(slot, launches)?);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,219 @@
+//! What a GEMM multiplies: element types, shapes, and inputs that the host can make again from their seed.
+
+use std::fmt;
+
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+
+use crate::gpu::abi::random;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+pub enum DataType {
+    Fp64,
+    Fp32,
+    Tf32,
+    Fp16,
+    Bf16,
+    #[value(alias = "fp8")]
+    E4m3,
+    E5m2,
+    Int8,
+}
+
+impl DataType {
+    pub const ALL: [Self; 8] =
+        [Self::Fp64, Self::Fp32, Self::Tf32, Self::Fp16, Self::Bf16, Self::E4m3, Self::E5m2, Self::Int8];
+
+    pub fn is_fp8(self) -> bool {
+        matches!(self, Self::E4m3 | Self::E5m2)
+    }
+
+    pub fn input_bytes(self) -> u32 {
+        match self {
+            Self::Fp64 => 8,
+            Self::Fp32 | Self::Tf32 => 4,
+            Self::Fp16 | Self::Bf16 => 2,
+            Self::E4m3 | Self::E5m2 | Self::Int8 => 1,
+        }
+    }
+
+    /// FP8 gives BF16, and INT8 gives 32-bit integers.
+    pub fn output_bytes(self) -> u32 {
+        match self {
+            Self::Int8 => 4,
+            _ => self.input_bytes().max(2),
+        }
+    }
+
+    /// The value of a stored output, given as its bits.
+    pub fn decode_output(self, bits: u64) -> f64 {
+        match self {
+            Self::Fp64 => f64::from_bits(bits),
+            Self::Fp32 | Self::Tf32 => f32::from_bits(bits as u32).into(),
+            Self::Fp16 => half::f16::from_bits(bits as u16).into(),
+            Self::Bf16 | Self::E4m3 | Self::E5m2 => half::bf16::from_bits(bits as u16).into(),
+            Self::Int8 => (bits as i32).into(),
+        }
+    }
+
+    /// What `from_real` in kernels/gemm/types.cuh stores for `x`.
+    fn round_input(self, x: f64) -> f64 {
+        let single = x as f32;
+        let (fraction_bits, least_exponent) = match self {
+            Self::Fp64 => return x,
+            Self::Fp32 => return single.into(),
+            Self::Tf32 => return f32::from_bits(single.to_bits() & 0xffff_e000).into(),
+            Self::Int8 => return (x * 256.0).floor().clamp(-128.0, 127.0),
+            Self::Fp16 => (10, -14),
+            Self::Bf16 => (7, -126),
+            Self::E4m3 => (3, -6),
+            Self::E5m2 => (2, -14),
+        };
+        let exponent = (single.to_bits() >> 23 & 0xff).cast_signed() - 127;
+        let spacing = 2_f64.powi(exponent.max(least_exponent) - fraction_bits);
+        (f64::from(single) / spacing).round_ties_even() * spacing
+    }
+}
+
+impl fmt::Display for DataType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// In the order of `Distribution` in kernels/abi.h.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+pub enum Inputs {
+    /// Uniform in -0.5..0.5, as in HPL; the whole range for INT8
+    Uniform,
+    /// Bell-shaped, with the same variance
+    Normal,
+    /// -1, 0 and 1, whose sums are exact in every type
+    Exact,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Shape {
+    pub m: u32,
+    pub n: u32,
+    pub k: u32,
+    pub batch: u32,
+}
+
+impl Shape {
+    pub fn cube(side: u32) -> Self {
+        Self { m: side, n: side, k: side, batch: 1 }
+    }
+
+    pub fn teraflop(&self) -> f64 {
+        2e-12 * [self.m, self.n, self.k, self.batch].map(f64::from).iter().product::<f64>()
+    }
+}
+
+impl fmt::Display for Shape {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}x{}x{}", self.m, self.n, self.k)?;
+        if self.batch > 1 { write!(f, "_batch{}", self.batch) } else { Ok(()) }
+    }
+}
+
+/// An output may be off by `absolute + relative * |expected|`.
+#[derive(Clone, Copy, Debug)]
+pub struct Tolerance {
+    pub absolute: f64,
+    pub relative: f64,
+}
+
+/// C = A * transpose(B).
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Problem {
+    pub data_type: DataType,
+    pub shape: Shape,
+    pub inputs: Inputs,
+    pub seed: u64,
+}
+
+impl Problem {
+    /// Like `bf16_8192x8192x8192`.
+    pub fn name(&self) -> String {
+        format!("{}_{}", self.data_type, self.shape)
+    }
+
+    /// The seeds of A, of B and of their scales.
+    pub fn seeds(&self) -> [u64; 4] {
+        [0, 1, 2, 3].map(|index| random(self.seed, index))
+    }
+
+    /// Element `index`, counted without padding, of the operand made from `seed`.
+    pub fn input(&self, seed: u64, index: u64) -> f64 {
+        let bits = random(seed, index);
+        match self.inputs {
+            Inputs::Exact => ((bits >> 32) % 3) as f64 - 1.0,
+            Inputs::Uniform => self.data_type.round_input((bits >> 11) as f64 * 2_f64.powi(-53) - 0.5),
+            Inputs::Normal => {
+                let sum: u64 = (0..4).map(|part| bits >> (16 * part) & 0xffff).sum();
+                self.data_type.round_input(sum as f64 * 2_f64.powi(-17) - 1.0)
+            }
+        }
+    }
+
+    /// One unit in the last place of an output, relative to its value.
+    pub fn output_rounding(&self) -> f64 {
+        match self.data_type {
+            DataType::Int8 => 0.0,
+            DataType::Fp64 => f64::EPSILON,
+            DataType::Fp32 | DataType::Tf32 => f32::EPSILON.into(),
+            DataType::Fp16 => half::f16::EPSILON.into(),
+            DataType::Bf16 | DataType::E4m3 | DataType::E5m2 => half::bf16::EPSILON.into(),
+        }
+    }
+
+    /// How far rounding can take a right answer, when K is summed in `slices` independent parts.
+    pub fn tolerance(&self, slices: u32) -> Tolerance {
+        if self.inputs == Inputs::Exact || self.data_type == DataType::Int8 {
+            return Tolerance { absolute: 0.0, relative: 0.0 };
+        }
+        let k = f64::from(self.shape.k);
+        let typical_output = k.sqrt() / 12.0;
+        // Rounding to nearest errs like a random walk, here and in the reference.
+        let epsilon = if self.data_type == DataType::Fp64 { f64::EPSILON } else { f32::EPSILON.into() };
+        let walk = 16.0 * k.sqrt() * epsilon;
+        // Tensor cores cut their running sum off at every instruction, so that error grows in a line.
+        // In FP8 the sum keeps only about 14 bits.
+        let instructions = (k * f64::from(self.data_type.input_bytes()) / 32.0 / f64::from(slices)).ceil();
+        let drift = match self.data_type {
+            DataType::Fp64 | DataType::Fp32 => 0.0,
+            DataType::E4m3 | DataType::E5m2 => 4.0 * (instructions + 16.0) * 2_f64.powi(-13),
+            _ => 8.0 * instructions * epsilon,
+        };
+        Tolerance { absolute: typical_output * (walk + drift), relative: self.output_rounding() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn inputs_round_as_their_formats_do() {
+        for x in (0..5000).map(|index| (random(7, index) >> 11) as f64 * 2_f64.powi(-53) - 0.5) {
+            for x in [x, x / 4096.0] {
+                assert_eq!(DataType::Fp16.round_input(x), half::f16::from_f32(x as f32).to_f64());
+                assert_eq!(DataType::Bf16.round_input(x), half::bf16::from_f32(x as f32).to_f64());
+            }
+        }
+        // E4M3 steps by 1/32 from 0.25 to 0.5, and by 1/512 below 1/64. Ties go to the even neighbour.
+        let rounded = [0.3, 0.265625, 0.296875, -0.003, 0.0009].map(|x| DataType::E4m3.round_input(x));
+        assert_eq!(rounded, [0.3125, 0.25, 0.3125, -0.00390625, 0.0]);
+        assert_eq!(DataType::E5m2.round_input(0.35), 0.375);
+    }
+
+    #[test]
+    fn both_random_distributions_have_the_variance_that_the_tolerance_assumes() {
+        for inputs in [Inputs::Uniform, Inputs::Normal] {
+            let problem = Problem { data_type: DataType::Fp64, shape: Shape::cube(1), inputs, seed: 1 };
+            let variance = (0..20_000).map(|index| problem.input(3, index).powi(2)).sum::<f64>() / 20_000.0;
+            assert!((variance * 12.0 - 1.0).abs() < 0.03, "{inputs:?}: {variance}");
+        }
+    }
+}

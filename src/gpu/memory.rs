@@ -1,0 +1,188 @@
+//! Writing, checking and copying patterns in memory that a GPU can reach.
+
+use std::cell::Cell;
+
+use serde::{Deserialize, Serialize};
+
+use super::abi::{CopyArgs, Ledger, Pattern, SweepArgs};
+use super::{Buffer, Device, Kernel, Place, Result, Stream};
+
+/// The driver hands out memory in pages of this size.
+const PAGE_BYTES: u64 = 2 << 20;
+const LARGEST_CHUNK_BYTES: u64 = 8 << 30;
+
+/// What each 64-bit word holds. The kinds are in the order of `PatternKind` in kernels/abi.h.
+impl Pattern {
+    fn of_kind(kind: u32, value: u64) -> Self {
+        Self { kind, value, ..Self::default() }
+    }
+
+    pub fn own_address() -> Self {
+        Self::of_kind(0, 0)
+    }
+
+    pub fn constant(value: u64) -> Self {
+        Self::of_kind(1, value)
+    }
+
+    /// One bit set, one place higher in each next word.
+    pub fn walking(shift: u64) -> Self {
+        Self::of_kind(2, shift)
+    }
+
+    pub fn random(seed: u64) -> Self {
+        Self::of_kind(3, seed)
+    }
+
+    pub fn inverted(self) -> Self {
+        Self { invert: !self.invert, ..self }
+    }
+
+    fn at(self, origin: u64) -> Self {
+        Self { origin, ..self }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Region {
+    pub address: u64,
+    pub bytes: u64,
+}
+
+impl Region {
+    pub fn halves(self) -> [Self; 2] {
+        let bytes = self.bytes / 2;
+        [Self { address: self.address, bytes }, Self { address: self.address + bytes, bytes }]
+    }
+}
+
+impl Buffer<'_> {
+    pub fn region(&self) -> Region {
+        Region { address: self.address, bytes: self.bytes }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct WrongWord {
+    pub address: u64,
+    pub expected: u64,
+    pub actual: u64,
+    pub reread: u64,
+}
+
+/// What the checking sweeps found.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Integrity {
+    /// What the host asked to have checked, and what the kernels say they checked.
+    pub asked_bytes: u64,
+    pub checked_bytes: u64,
+    pub wrong: u64,
+    pub first_wrong: Vec<WrongWord>,
+}
+
+pub struct Sweeper<'d> {
+    device: &'d dyn Device,
+    write: Kernel,
+    check: Kernel,
+    check_write: Kernel,
+    copy: Kernel,
+    link_copy: Kernel,
+    ledger: Buffer<'d>,
+    asked_bytes: Cell<u64>,
+}
+
+fn blocks(kernel: &Kernel, bytes: u64) -> u32 {
+    bytes.div_ceil(kernel.geometry.tile_columns.into()) as u32
+}
+
+impl<'d> Sweeper<'d> {
+    pub fn new(device: &'d dyn Device) -> Result<Self> {
+        Ok(Self {
+            device,
+            write: device.kernel("memory_write")?,
+            check: device.kernel("memory_check")?,
+            check_write: device.kernel("memory_check_write")?,
+            copy: device.kernel("memory_copy")?,
+            link_copy: device.kernel("link_copy")?,
+            ledger: device.zeroed::<Ledger>()?,
+            asked_bytes: Cell::new(0),
+        })
+    }
+
+    /// Takes all free memory but a sliver, which the driver needs to go on launching.
+    pub fn claim_all(&self) -> Result<Vec<Buffer<'d>>> {
+        let free = self.device.free_bytes()?;
+        let (mut left, mut chunk_bytes, mut chunks) = (free - free / 1024, LARGEST_CHUNK_BYTES, Vec::new());
+        while let bytes @ 1.. = chunk_bytes.min(left) / PAGE_BYTES * PAGE_BYTES {
+            match self.device.try_buffer(bytes, Place::Device)? {
+                Some(chunk) => {
+                    left -= bytes;
+                    chunks.push(chunk);
+                }
+                None => chunk_bytes = bytes / 2,
+            }
+        }
+        Ok(chunks)
+    }
+
+    fn sweep(&self, kernel: &Kernel, region: Region, expect: Pattern, write: Pattern, descending: bool) -> Result<()> {
+        let (base, bytes, ledger) = (region.address, region.bytes, self.ledger.address);
+        let args = SweepArgs { base, bytes, ledger, expect, write, descending: descending.into(), padding: 0 };
+        self.device.run(kernel, blocks(kernel, bytes), &args)
+    }
+
+    pub fn write(&self, region: Region, pattern: Pattern) -> Result<()> {
+        self.sweep(&self.write, region, Pattern::default(), pattern.at(region.address), false)
+    }
+
+    pub fn check(&self, region: Region, pattern: Pattern) -> Result<()> {
+        self.check_copy(region, region, pattern)
+    }
+
+    /// Checks that `region` holds what `pattern` put into `source`.
+    pub fn check_copy(&self, region: Region, source: Region, pattern: Pattern) -> Result<()> {
+        self.asked_bytes.update(|bytes| bytes + region.bytes);
+        self.sweep(&self.check, region, pattern.at(source.address), Pattern::default(), false)
+    }
+
+    /// Checks each word and at once overwrites it. The two patterns are of one kind.
+    pub fn replace(&self, region: Region, expect: Pattern, write: Pattern, descending: bool) -> Result<()> {
+        self.asked_bytes.update(|bytes| bytes + region.bytes);
+        self.sweep(&self.check_write, region, expect.at(region.address), write.at(region.address), descending)
+    }
+
+    /// Copies with the SMs.
+    pub fn copy(&self, stream: Stream, to: Region, from: Region) -> Result<()> {
+        let args = CopyArgs { to: to.address, from: from.address, bytes: from.bytes };
+        self.device.launch(stream, &self.copy, blocks(&self.copy, from.bytes), bytemuck::bytes_of(&args))
+    }
+
+    /// Copies to or from the host with a few blocks, which leaves SMs free for a copy the other way.
+    pub fn copy_over_link(&self, stream: Stream, to: Region, from: Region) -> Result<()> {
+        let args = CopyArgs { to: to.address, from: from.address, bytes: from.bytes };
+        self.device.launch(stream, &self.link_copy, self.link_copy.resident_blocks, bytemuck::bytes_of(&args))
+    }
+
+    /// Waits for the sweeps, and returns what all of them have found.
+    pub fn integrity(&self) -> Result<Integrity> {
+        let ledger: Ledger = self.device.fetch(self.ledger.address)?;
+        let located = ledger.mismatches.iter().take(ledger.wrong as usize).map(|mismatch| WrongWord {
+            address: mismatch.place,
+            expected: mismatch.expected,
+            actual: mismatch.actual,
+            reread: mismatch.reread,
+        });
+        Ok(Integrity {
+            asked_bytes: self.asked_bytes.get(),
+            checked_bytes: ledger.checked.iter().fold(0, |sum, &part| part.wrapping_add(sum)),
+            wrong: ledger.wrong,
+            first_wrong: located.collect(),
+        })
+    }
+
+    /// Flips bits of one stored word, to prove that a check finds it.
+    pub fn plant(&self, address: u64, bits: u64) -> Result<()> {
+        let word: u64 = self.device.fetch(address)?;
+        self.device.write(address, &(word ^ bits).to_le_bytes())
+    }
+}

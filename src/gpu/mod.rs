@@ -1,0 +1,14 @@
+//! Driving a GPU: one narrow device interface, and the measured loads built on it. Only workers call into here;
+//! the supervisor uses the data types.
+
+pub mod abi;
+pub mod audit;
+pub mod cuda;
+mod device;
+pub mod gemm;
+pub mod memory;
+pub mod nvml;
+pub mod timing;
+pub mod units;
+
+pub use device::{Buffer, Cause, Device, Error, Kernel, Mark, Place, Properties, Result, Stream};

@@ -1,0 +1,118 @@
+//! Known-answer work for the parts of an SM that a GEMM leaves out.
+
+mod answers;
+
+use serde::{Deserialize, Serialize};
+
+use super::abi::{self, Fault, UNIT_SCRATCH_WORDS, UNIT_THREADS, UnitArgs, mix};
+use super::audit::{Audit, Records, vote};
+use super::timing::Load;
+use super::{Buffer, Device, Kernel, Place, Result};
+
+/// In the order of `Unit` in kernels/abi.h.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Unit {
+    Fp64,
+    Fp32,
+    Integer,
+    Special,
+    SpecialAccuracy,
+    Shared,
+    L2,
+    Atomics,
+}
+
+impl Unit {
+    pub const ALL: [Self; 8] = [
+        Self::Fp64,
+        Self::Fp32,
+        Self::Integer,
+        Self::Special,
+        Self::SpecialAccuracy,
+        Self::Shared,
+        Self::L2,
+        Self::Atomics,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Fp64 => "FP64 arithmetic",
+            Self::Fp32 => "FP32 arithmetic",
+            Self::Integer => "integer arithmetic",
+            Self::Special => "special functions",
+            Self::SpecialAccuracy => "special-function accuracy",
+            Self::Shared => "shared memory",
+            Self::L2 => "L2 cache",
+            Self::Atomics => "atomics",
+        }
+    }
+
+    /// Whether the SM that saw a wrong value is also where it arose.
+    pub fn is_in_sm(self) -> bool {
+        !matches!(self, Self::L2 | Self::Atomics)
+    }
+
+    pub fn element_bits(self) -> u32 {
+        if matches!(self, Self::Fp32 | Self::Special) { 32 } else { 64 }
+    }
+}
+
+/// Every batch has fresh data, whose answers the host computes while the next batch runs.
+pub struct Units<'d> {
+    device: &'d dyn Device,
+    kernel: Kernel,
+    records: Records<'d>,
+    scratch: Buffer<'d>,
+    next_seed: u64,
+    seeds: [u64; 2],
+    pub fault: Fault,
+    /// One for each of [`Unit::ALL`].
+    pub audits: [Audit; 8],
+}
+
+impl<'d> Units<'d> {
+    pub fn new(device: &'d dyn Device, seed: u64) -> Result<Self> {
+        let kernel = device.kernel("exercise_units")?;
+        let blocks = kernel.resident_blocks;
+        Ok(Self {
+            device,
+            kernel,
+            records: Records::new(device, blocks as usize * Unit::ALL.len())?,
+            scratch: device.buffer(8 * u64::from(blocks * UNIT_SCRATCH_WORDS), Place::Device)?,
+            next_seed: seed,
+            seeds: [0; 2],
+            fault: Fault::default(),
+            audits: Default::default(),
+        })
+    }
+}
+
+impl Load for Units<'_> {
+    fn most_launches(&self) -> u32 {
+        self.records.most_launches
+    }
+
+    fn enqueue(&mut self, slot: usize, launches: u32) -> Result<()> {
+        self.next_seed = mix(!self.next_seed);
+        self.seeds[slot] = self.next_seed;
+        self.records.clear(slot, launches)?;
+        (0..launches).try_for_each(|launch| {
+            let records = self.records.address(slot, launch);
+            let args = UnitArgs { records, scratch: self.scratch.address, seed: self.next_seed, fault: self.fault };
+            self.device.run(&self.kernel, self.kernel.resident_blocks, &args)
+        })
+    }
+
+    fn collect(&mut self, slot: usize, launches: u32) -> Result<()> {
+        let records = self.records.read(slot, launches)?;
+        let answers = answers::answers(self.seeds[slot], self.kernel.geometry.shared_bytes);
+        for ((unit, answer), audit) in Unit::ALL.into_iter().zip(answers).zip(&mut self.audits) {
+            let of_unit = records.iter().skip(unit as usize).step_by(Unit::ALL.len());
+            let right = answer.unwrap_or_else(|| vote(of_unit.clone()).0);
+            for record in of_unit {
+                audit.check(unit as u32, record, &right, UNIT_THREADS / 32, unit.element_bits());
+            }
+        }
+        Ok(())
+    }
+}

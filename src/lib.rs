@@ -1,0 +1,15 @@
+//! Tells whether a GPU node is fit to accept, names the part to replace if it is not, and signs the report.
+//!
+//! The interface is the command line and the files that it writes. docs/architecture.md describes the inside.
+
+mod checks;
+mod cli;
+mod gpu;
+mod image;
+mod node;
+mod profile;
+mod report;
+mod run;
+mod stats;
+
+pub use cli::main;

@@ -1,0 +1,5 @@
+//! The `qualify` program.
+
+fn main() -> std::process::ExitCode {
+    qualify::main()
+}

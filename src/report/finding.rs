@@ -1,0 +1,150 @@
+//! Every finding that a run can make: its stable code, its effect on the verdict and what to do about it.
+
+use serde::{Deserialize, Serialize};
+
+/// From harmless to worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Effect {
+    Info,
+    Warn,
+    Incomplete,
+    /// Incomplete, through a fault in qualify.
+    ToolFault,
+    Fail,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Severity {
+    Info,
+    Warn,
+    Fail,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Finding {
+    pub code: String,
+    pub severity: Severity,
+    pub effect: Effect,
+    pub part: String,
+    pub message: String,
+    pub action: String,
+    /// Tells apart the findings of one code on one part: a data type, a unit, an Xid.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub about: String,
+    /// The stage in which it was first made.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stage: Option<String>,
+}
+
+impl Finding {
+    pub fn new(code: Code, part: &str, message: impl Into<String>) -> Self {
+        let (name, effect, action) = code.entry();
+        let (code, part, message, action) = (name.into(), part.into(), message.into(), action.into());
+        Self { code, severity: Severity::Info, effect, part, message, action, about: String::new(), stage: None }
+            .with_effect(effect)
+    }
+
+    pub fn with_effect(self, effect: Effect) -> Self {
+        let severity = match effect {
+            Effect::Info => Severity::Info,
+            Effect::Warn | Effect::Incomplete | Effect::ToolFault => Severity::Warn,
+            Effect::Fail => Severity::Fail,
+        };
+        Self { effect, severity, ..self }
+    }
+
+    pub fn about(self, about: impl ToString) -> Self {
+        Self { about: about.to_string(), ..self }
+    }
+
+    /// Whether the two are about the same matter.
+    pub fn is_like(&self, other: &Self) -> bool {
+        (&self.code, &self.part, &self.about) == (&other.code, &other.part, &other.about)
+    }
+
+    pub fn is(&self, code: Code) -> bool {
+        self.code == code.entry().0
+    }
+}
+
+macro_rules! codes {
+    ($($variant:ident $name:literal $effect:ident $action:expr;)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Code { $($variant),* }
+
+        impl Code {
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            /// The code's name, effect and action.
+            pub fn entry(self) -> (&'static str, Effect, &'static str) {
+                match self { $(Self::$variant => ($name, Effect::$effect, $action)),* }
+            }
+        }
+    };
+}
+
+const RETURN_GPU: &str = "Return this GPU, with this report.";
+const POWER_CYCLE: &str = "Power-cycle the node and run again. If it happens again, return this GPU.";
+
+codes! {
+    GpuCount "gpu-count" Fail "Check the order. If a GPU is missing, have it and its power cables reseated, or replaced.";
+    GpuMissing "gpu-missing" Fail POWER_CYCLE;
+    GpuLost "gpu-lost" Fail "Have this GPU's power and seating checked. If it drops out again, return it.";
+    GpuHung "gpu-hung" Fail POWER_CYCLE;
+    GpuCrashed "gpu-crashed" Fail POWER_CYCLE;
+    WrongAnswer "wrong-answer" Fail "This part computes wrongly. Return it, with this report, and do not use it meanwhile.";
+    Disagreement "answers-differ" Fail "One of these GPUs computes wrongly. Compare each with a GPU that is known to be good.";
+    MemoryError "memory-error" Fail RETURN_GPU;
+    CopyError "copy-error" Fail "Have this GPU's PCIe path reseated, and check the host's memory. If it happens again, return the GPU.";
+    HostMemoryError "host-memory-error" Fail "Find the DIMM in the BMC's log or with the vendor's memory test, and have it replaced.";
+    Slow "slow" Fail "Check this GPU's cooling, power and PCIe link in this report. If they are sound, return it.";
+    AllSlow "all-slow" Fail "Check the node's cooling, power supply, clock settings and BIOS before blaming any GPU.";
+    SlowWhenHot "slow-when-hot" Fail "Have this GPU's heat sink and airflow checked.";
+    EccUncorrectable "ecc-uncorrectable" Fail RETURN_GPU;
+    RemapFailed "remap-failed" Fail RETURN_GPU;
+    SramThreshold "sram-threshold" Fail RETURN_GPU;
+    ThermalStop "thermal-stop" Fail "Have this GPU's heat sink, fans and airflow checked before it is loaded again.";
+    HardwareSlowdown "hardware-slowdown" Fail "Have this GPU's cooling and power delivery checked.";
+    PowerBrake "power-brake" Fail "Have the power supplies and their feeds checked.";
+    PowerLimit "power-limit" Fail "Restore the power limit, or agree on a lower one in the profile.";
+    PcieDegraded "pcie-degraded" Fail "Have this GPU and its riser reseated. If the link is narrow by design, say so in the profile.";
+    PcieErrors "pcie-errors" Fail "Have this GPU, its riser and its retimer reseated or replaced.";
+    Xid "xid" Fail "Look the number up in NVIDIA's Xid catalogue, and send this report to the vendor.";
+
+    ToolFault "tool-fault" ToolFault "This is a fault in qualify, not in the node. Please report it, with this report.";
+
+    NoGpu "no-gpu" Incomplete "If the node should have GPUs, check the baseboard and its power. If not, pass --allow-no-gpu.";
+    BusUnreadable "bus-unreadable" Incomplete "Run on the host itself, or mount /sys in the container.";
+    DriverMissing "driver-missing" Incomplete "Install and load the NVIDIA driver, 525 or later. If its libraries lie in an unusual folder, set LD_LIBRARY_PATH.";
+    DriverMismatch "driver-mismatch" Incomplete "Reboot, so that the kernel module matches the libraries, or reinstall the driver (525 or later).";
+    OtherDriver "other-driver" Incomplete "Bind this GPU to the NVIDIA driver, or run inside the virtual machine that has it.";
+    GpuHidden "gpu-hidden" Incomplete "Give the container or the job all of the node's GPUs.";
+    Unsupported "gpu-unsupported" Incomplete "Test this GPU with another tool.";
+    Mig "mig-enabled" Incomplete "Turn MIG off on this GPU and run again.";
+    FabricManager "fabric-manager" Incomplete "Start nvidia-fabricmanager, in the version of the driver, and run again.";
+    InUse "gpu-in-use" Incomplete "Wait for the other work to end, and run again.";
+    CouldNotRun "could-not-run" Incomplete "Remove the cause and run again.";
+    Unexplained "unexplained-failure" Incomplete "With no sibling to compare, the cause may be the part, the driver or qualify. Run again after a power cycle, and on a node known to be good.";
+    Unreadable "unreadable" Incomplete "Check the driver and this user's permissions, and run again.";
+    TooLittleTested "too-little-tested" Incomplete "Free the GPU of other work, and of MPS or other limits, and run again.";
+    RemapPending "remap-pending" Incomplete "Reset this GPU or reboot, so that the row is remapped, and run again.";
+    XidUnexplained "xid-application" Incomplete "Programs cause this Xid as well as hardware. Make sure nothing else uses the GPU, and run again; if only this GPU repeats it, return it.";
+    Interrupted "interrupted" Incomplete "Run again, to the end.";
+    RunDied "run-died" Incomplete "Find out from the BMC's and the kernel's logs why the node or the run stopped. A node that dies under load has a power or cooling fault.";
+    NotTested "not-tested" Incomplete "Deal with the finding that kept it from being tested, and run again.";
+
+    EccDisabled "ecc-disabled" Warn "Turn ECC on and run again.";
+    EccCorrected "ecc-corrected" Warn "Run the burn-in, and return this GPU if the count keeps rising.";
+    EccHistory "ecc-history" Warn "Ask the vendor about these earlier errors.";
+    ThermalSlowdown "thermal-slowdown" Warn "Check the airflow and the inlet temperature.";
+    PcieSlot "pcie-slot" Warn "Check the slot and its BIOS setting. If this is by design, give the generation in the profile.";
+    PcieReplays "pcie-replays" Warn "Run the burn-in, and have this GPU reseated if the count keeps rising.";
+    XidWarning "xid-warning" Warn "Look the number up in NVIDIA's Xid catalogue, and run the burn-in.";
+    JournalAtRisk "journal-at-risk" Warn "Give --out a folder on a disk with free space.";
+
+    NotCalibrated "not-calibrated" Info "For a tight limit, put floors from a known-good node into a profile.";
+    Untested "untested" Info "None.";
+    XidNote "xid-note" Info "See the Xids before it.";
+}

@@ -1,0 +1,115 @@
+//! A report on disk: a folder whose every file is listed in SHA512SUMS, which is signed.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use ssh_key::PublicKey;
+
+use super::keys::{Signer, signer_of};
+use super::{FORMAT, Report, html};
+use crate::image::sha512;
+
+const JSON: &str = "report.json";
+pub const PAGE: &str = "report.html";
+const SUMS: &str = "SHA512SUMS";
+const SIGNATURE: &str = "SHA512SUMS.sig";
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{path}: {source}")]
+    Unreadable { path: PathBuf, source: io::Error },
+    #[error("{}", .0.join("; "))]
+    Changed(Vec<String>),
+    #[error("{JSON} has format {0}, and this version of qualify reads format {FORMAT}; use a newer one")]
+    Newer(u32),
+}
+
+pub fn write_new(path: &Path, contents: &[u8]) -> io::Result<()> {
+    let mut file = File::create_new(path)?;
+    file.write_all(contents)?;
+    file.sync_all()
+}
+
+fn names_in(folder: &Path) -> io::Result<Vec<String>> {
+    let entries = fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
+    let mut names = entries.collect::<io::Result<Vec<String>>>()?;
+    names.sort();
+    Ok(names)
+}
+
+/// Adds the report to `folder`, and signs it together with `evidence`, the files that are there already.
+pub fn seal(folder: &Path, report: &Report, evidence: &[&str], signer: &Signer) -> io::Result<()> {
+    let mut json = serde_json::to_vec_pretty(report)?;
+    json.push(b'\n');
+    let page = html::render(report).map_err(io::Error::other)?.into_bytes();
+    let mut sums = String::new();
+    for (name, contents) in
+        [(JSON, json), (PAGE, page), ("allowed_signers", signer.allowed_signers_line().into_bytes())]
+    {
+        write_new(&folder.join(name), &contents)?;
+        sums += &format!("{}  {name}\n", sha512(&contents));
+    }
+    for name in evidence {
+        sums += &format!("{}  {name}\n", sha512(&fs::read(folder.join(name))?));
+    }
+    write_new(&folder.join(SUMS), sums.as_bytes())?;
+    write_new(&folder.join(SIGNATURE), signer.sign_file(sums.as_bytes()).as_bytes())?;
+    // Some file systems cannot sync a folder, and the files are safe by now.
+    let _ = File::open(folder).and_then(|folder| folder.sync_all());
+    Ok(())
+}
+
+/// Opens a report after checking every byte of its folder. Returns it with the key that signed it.
+pub fn open(folder: &Path) -> Result<(Report, PublicKey), Error> {
+    let present = names_in(folder).map_err(|source| Error::Unreadable { path: folder.to_owned(), source })?;
+    let read = |name: &str| {
+        let path = folder.join(name);
+        match path.symlink_metadata() {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Err(format!("{name} is missing")),
+            Ok(kind) if !kind.is_file() => Err(format!("{name} is not a plain file")),
+            _ => fs::read(path).map_err(|error| format!("{name} cannot be read: {error}")),
+        }
+    };
+    let changed = |problem: String| Error::Changed(vec![problem]);
+    let (sums, signature) = match (read(SUMS), read(SIGNATURE)) {
+        (Ok(sums), Ok(signature)) => (sums, signature),
+        (sums, signature) => return Err(Error::Changed(sums.err().into_iter().chain(signature.err()).collect())),
+    };
+    let key = signer_of(&sums, &signature)
+        .ok_or_else(|| changed(format!("{SUMS} or {SIGNATURE} has changed: the signature does not match")))?;
+
+    let sums = String::from_utf8_lossy(&sums);
+    let listed = sums.lines().map(|line| line.split_once("  ").filter(|(_, name)| !name.contains('/')));
+    let listed: BTreeMap<&str, &str> = listed
+        .map(|entry| entry.map(|(digest, name)| (name, digest)))
+        .collect::<Option<_>>()
+        .ok_or_else(|| changed(format!("{SUMS} has a line that names no file of the folder")))?;
+    let (mut problems, mut json) = (Vec::new(), None);
+    for (&name, &digest) in &listed {
+        match read(name) {
+            Ok(contents) if sha512(&contents) != digest => problems.push(format!("{name} has changed")),
+            Ok(contents) if name == JSON => json = Some(contents),
+            other => problems.extend(other.err()),
+        }
+    }
+    let added = present
+        .iter()
+        .filter(|name| !listed.contains_key(name.as_str()) && ![SUMS, SIGNATURE].contains(&name.as_str()));
+    problems.extend(added.map(|name| format!("{name} was added")));
+    if !problems.is_empty() {
+        return Err(Error::Changed(problems));
+    }
+
+    #[derive(serde::Deserialize)]
+    struct Version {
+        format: u32,
+    }
+    let json = json.ok_or_else(|| changed(format!("{JSON} is missing")))?;
+    let malformed = |error: serde_json::Error| changed(format!("{JSON} is not a report: {error}"));
+    match serde_json::from_slice::<Version>(&json).map_err(malformed)?.format {
+        FORMAT => Ok((serde_json::from_slice(&json).map_err(malformed)?, key)),
+        other => Err(Error::Newer(other)),
+    }
+}

@@ -1,0 +1,37 @@
+//! Running a suite: its stages, its workers and their deadlines, the monitor, and the journal that the report is
+//! folded from.
+
+mod compare;
+mod crew;
+mod fold;
+pub mod journal;
+mod launcher;
+mod monitor;
+mod parts;
+mod protocol;
+pub mod record;
+mod site;
+mod suite;
+mod supervisor;
+mod telemetry;
+pub mod worker;
+
+pub use fold::Fold;
+pub use protocol::Task;
+pub use site::Site;
+pub use suite::{Request, Stage, Suite};
+pub use supervisor::{Progress, run};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    Usage(String),
+    #[error(transparent)]
+    Image(#[from] crate::image::Error),
+    #[error(transparent)]
+    Profile(#[from] crate::profile::Error),
+    #[error(transparent)]
+    Journal(#[from] journal::Error),
+    #[error("no report could be written to {path}: {source}")]
+    Output { path: std::path::PathBuf, source: std::io::Error },
+}

@@ -1,0 +1,89 @@
+//! What supervisor and worker say to each other: lines of JSON over a socket, which is the worker's standard input.
+//! Both ends are always the same build, so this has no version.
+
+use std::io::{self, BufRead, Write};
+use std::path::PathBuf;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::checks::{Settings, selftest, shootout};
+use crate::gpu::nvml::{Health, Sample};
+use crate::gpu::{self, Properties};
+use crate::node::PciAddress;
+
+/// The first line. The bytes of the kernel module follow it.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Order {
+    pub supervisor: u32,
+    pub task: Task,
+    /// Those nearest to the GPU.
+    pub cpus: Vec<usize>,
+    pub rank: usize,
+    pub ranks: usize,
+    pub module_bytes: usize,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Task {
+    /// Reports a [`Listing`], and then stays, which keeps the driver from shutting the GPUs down between checks.
+    List,
+    /// Reports the GPU's `Identity`.
+    Describe(PciAddress),
+    /// Opens the GPU in CUDA, and reports a [`Probe`].
+    Probe,
+    /// Reports [`Watch`]es until it is told to go on.
+    Watch(PciAddress),
+    Check {
+        id: String,
+        settings: Settings,
+    },
+    Shootout(shootout::Job),
+    Selftest(selftest::Job),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Message {
+    Reading(serde_json::Value),
+    Barrier,
+    Ended(gpu::Result<()>),
+}
+
+/// The supervisor's only word after the order: it opens a barrier, and ends a watch.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct GoOn;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Listing {
+    /// The driver's version, and the GPUs that it has.
+    pub driver: gpu::Result<(String, Vec<PciAddress>)>,
+    pub libraries: Vec<PathBuf>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Probe {
+    pub properties: Properties,
+    pub libraries: Vec<PathBuf>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Watch {
+    Began { health: Health, has_events: bool },
+    Sample(Sample),
+    Xid(u64),
+    EventsLost,
+    Ended(Health),
+}
+
+pub fn send(mut to: impl Write, value: &impl Serialize) -> io::Result<()> {
+    let mut line = serde_json::to_vec(value)?;
+    line.push(b'\n');
+    to.write_all(&line)
+}
+
+/// `None` at the end of the stream, also when that cuts a line short.
+pub fn receive<T: DeserializeOwned>(from: &mut impl BufRead) -> io::Result<Option<T>> {
+    let mut line = Vec::new();
+    from.read_until(b'\n', &mut line)?;
+    Ok(line.ends_with(b"\n").then(|| serde_json::from_slice(&line)).transpose()?)
+}

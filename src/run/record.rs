@@ -1,0 +1,166 @@
+//! The folder of a run, from its first journal line to its signed report.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use super::journal::{self, Entry, Record, Writer};
+use super::{Error, Fold};
+use crate::report::keys::{Signer, fingerprint, random_bytes};
+use crate::report::{Report, Run, folder};
+
+const TMPFS: i64 = 0x0102_1994;
+const RAMFS: i64 = 0x8584_58f6;
+
+pub struct Written {
+    pub report: Report,
+    pub folder: PathBuf,
+}
+
+pub fn new_id() -> String {
+    hex::encode(random_bytes::<6>())
+}
+
+/// Fresh nodes may all be `localhost` in 1970, so only the id tells their reports apart.
+fn folder_name(run: &Run) -> String {
+    let plain = |letter: char| if letter.is_ascii_alphanumeric() || ".-_".contains(letter) { letter } else { '_' };
+    format!("qualify-{}-{}-{}", run.node.chars().take(64).map(plain).collect::<String>(), run.suite, run.id)
+}
+
+/// Where a report goes when the user named no folder, or when theirs fails in the middle of a run.
+fn last_resorts() -> Vec<PathBuf> {
+    let home = std::env::home_dir().filter(|home| home.is_dir());
+    [".".into()].into_iter().chain(home).chain(["/var/tmp".into(), std::env::temp_dir(), "/dev/shm".into()]).collect()
+}
+
+/// Fills a new folder under a hidden name, so that it appears whole or not at all.
+fn create<T>(out: &Path, name: &str, fill: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<(PathBuf, T)> {
+    let (hidden, folder) = (out.join(format!(".{name}")), out.join(name));
+    std::fs::create_dir_all(out)?;
+    std::fs::create_dir(&hidden)?;
+    let filled = fill(&hidden).and_then(|filled| std::fs::rename(&hidden, &folder).map(|()| filled));
+    let filled = filled.inspect_err(|_| _ = std::fs::remove_dir_all(&hidden))?;
+    for synced in [&folder, out] {
+        let _ = std::fs::File::open(synced).and_then(|synced| synced.sync_all());
+    }
+    Ok((folder, filled))
+}
+
+/// Tries each place in turn. The error is that of the first.
+fn create_in<T>(
+    places: &[PathBuf],
+    name: &str,
+    mut fill: impl FnMut(&Path) -> io::Result<T>,
+) -> Result<(PathBuf, T), Error> {
+    let mut attempt = |out: &PathBuf| create(out, name, &mut fill);
+    attempt(&places[0]).or_else(|source| {
+        places[1..].iter().find_map(|out| attempt(out).ok()).ok_or(Error::Output { path: places[0].clone(), source })
+    })
+}
+
+fn write_whole(
+    places: &[PathBuf],
+    name: &str,
+    report: Report,
+    journal: &[u8],
+    signer: &Signer,
+) -> Result<Written, Error> {
+    let (folder, ()) = create_in(places, name, |folder| {
+        folder::write_new(&folder.join(journal::FILE), journal)?;
+        folder::seal(folder, &report, &[journal::FILE], signer)
+    })?;
+    Ok(Written { report, folder })
+}
+
+pub struct Recorder<'s> {
+    pub folder: PathBuf,
+    pub fold: Fold,
+    signer: &'s Signer,
+    journal: Writer<'s>,
+    /// Once the disk has failed, the run goes on in memory.
+    pub journal_error: Option<io::Error>,
+    started: Instant,
+}
+
+impl<'s> Recorder<'s> {
+    pub fn begin(
+        out: Option<&Path>,
+        run: Run,
+        start: impl FnOnce(Box<Run>) -> Entry,
+        signer: &'s Signer,
+    ) -> Result<Self, Error> {
+        let name = folder_name(&run);
+        let first = Record { at: 0.0, entry: start(Box::new(run)) };
+        let (folder, journal) =
+            create_in(&out.map_or_else(last_resorts, |out| vec![out.to_owned()]), &name, |folder| {
+                let mut journal = Writer::create(&folder.join(journal::FILE), signer)?;
+                journal.append(&first).map(|()| journal)
+            })?;
+        Ok(Self {
+            folder,
+            fold: Fold::from_iter([first]),
+            signer,
+            journal,
+            journal_error: None,
+            started: Instant::now(),
+        })
+    }
+
+    pub fn now(&self) -> f64 {
+        self.started.elapsed().as_millis() as f64 / 1e3
+    }
+
+    pub fn is_in_memory(&self) -> bool {
+        rustix::fs::statfs(&self.folder).is_ok_and(|kind| [TMPFS, RAMFS].contains(&kind.f_type))
+    }
+
+    pub fn record(&mut self, entry: Entry) {
+        self.record_at(self.now(), entry);
+    }
+
+    pub fn record_at(&mut self, at: f64, entry: Entry) {
+        let record = Record { at, entry };
+        self.fold.apply(&record);
+        if self.journal_error.is_none() {
+            self.journal_error = self.journal.append(&record).err();
+        }
+    }
+
+    pub fn finish(self) -> Result<Written, Error> {
+        let report = self.fold.report();
+        if folder::seal(&self.folder, &report, &[journal::FILE], self.signer).is_ok() {
+            return Ok(Written { report, folder: self.folder });
+        }
+        let journal = std::fs::read(self.folder.join(journal::FILE)).unwrap_or_default();
+        write_whole(&last_resorts(), &format!("{}-rescued", folder_name(&report.run)), report, &journal, self.signer)
+    }
+}
+
+/// Makes a report, in a new folder under `out`, from the journal of a run that wrote none.
+pub fn recover(folder: &Path, out: &Path, signer: &Signer) -> Result<Written, Error> {
+    let journal = journal::read(folder)?;
+    let journal_signer = fingerprint(&journal.key);
+    if journal.is_being_written {
+        return Err(Error::Usage(format!(
+            "{}: this run is still going; `qualify status` shows how it stands",
+            folder.display()
+        )));
+    }
+    // Anyone can write a journal under a key of their own, so a named key vouches only for its own journals.
+    if !signer.one_off && signer.public() != journal.key {
+        let problem = format!(
+            "the journal was signed by {journal_signer}, not by this key; leave out --key to sign with a one-off key"
+        );
+        return Err(Error::Usage(format!("{}: {problem}", folder.display())));
+    }
+    let mut report = Fold::from_iter(journal.records).report();
+    let run = &mut report.run;
+    run.departures.push(format!("recovered from a journal signed by {journal_signer}"));
+    (run.recovered, run.signer, run.one_off_key) = (true, fingerprint(&signer.public()), signer.one_off);
+    let name = format!("{}-recovered-{}", folder_name(run), &new_id()[..4]);
+    write_whole(&[out.to_owned()], &name, report, &journal.bytes, signer)
+}
+
+#[cfg(test)]
+#[path = "record_tests.rs"]
+mod tests;

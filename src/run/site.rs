@@ -1,0 +1,205 @@
+//! The machine that is being tested, with the means to survey it and to start work on its GPUs.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::crew::{Assignment, Crew, Deadline, Event, WorkerId};
+use super::launcher::Launcher;
+use super::protocol::{Listing, Order, Probe, Task};
+use super::{Error, Request, parts};
+use crate::checks::Judgement;
+use crate::checks::detect::{Sighting, Survey};
+use crate::checks::failure::Failure;
+use crate::image::Payload;
+use crate::node::{Root, Vendor};
+use crate::profile::Models;
+use crate::report::Code;
+
+/// Enough for a driver to start eight GPUs that it had shut down, or to compile PTX.
+const PATIENCE_SECONDS: u32 = 90;
+pub const TICK: Duration = Duration::from_millis(100);
+
+pub struct Site {
+    pub payload: Payload,
+    pub models: Models,
+    pub root: Root,
+    pub(super) crew: Crew,
+    pub patience: Duration,
+    /// The number of a signal that asks the run to end, or 0.
+    pub(super) signal: Arc<AtomicUsize>,
+    /// A module to load in place of the payload's.
+    pub module: Option<Vec<u8>>,
+    pub(super) libraries: BTreeSet<PathBuf>,
+    claims: Vec<File>,
+}
+
+fn decode<T: DeserializeOwned>(reading: Value) -> Result<T, Failure> {
+    serde_json::from_value(reading).map_err(|error| Failure::Garbled(error.to_string()))
+}
+
+impl Site {
+    /// Verifies the image before anything from it runs.
+    pub fn open(request: &Request) -> Result<Self, Error> {
+        let payload = Payload::load()?;
+        let patience =
+            request.profile.as_ref().and_then(|profile| profile.patience_seconds).unwrap_or(PATIENCE_SECONDS);
+        Ok(Self {
+            models: Models::load(&payload.topology)?,
+            root: Root::new(request.root.as_deref()),
+            crew: Crew::new(Launcher::new(payload.worker.as_deref(), request.work_dir.as_deref())),
+            patience: Duration::from_secs(patience.into()),
+            signal: Arc::default(),
+            module: None,
+            libraries: BTreeSet::new(),
+            claims: Vec::new(),
+            payload,
+        })
+    }
+
+    pub(super) fn is_interrupted(&self) -> bool {
+        self.signal.load(Ordering::Relaxed) != 0
+    }
+
+    /// The deadline of work that should take `seconds`.
+    pub(super) fn deadline(&self, seconds: f64) -> Deadline {
+        Deadline::Total(self.patience + Duration::from_secs_f64(1.25 * seconds))
+    }
+
+    /// Starts `task` on `gpu`, or with no GPU, as worker `rank` of `ranks`.
+    pub(super) fn start(
+        &mut self,
+        task: Task,
+        gpu: Option<&Sighting>,
+        [rank, ranks]: [usize; 2],
+        deadline: Deadline,
+    ) -> WorkerId {
+        let identity = gpu.and_then(Sighting::identity);
+        let module =
+            identity.and_then(|identity| self.module.as_deref().or(self.payload.cuda_module(identity.architecture)));
+        let module = module.unwrap_or_default();
+        let cpus = gpu.and_then(|gpu| gpu.bus.as_ref()).map(|bus| bus.local_cpus.clone()).unwrap_or_default();
+        let team =
+            if let Task::Check { id, .. } = &task { crate::checks::find(id).map_or("", |check| check.id) } else { "" };
+        let order = Order { supervisor: std::process::id(), task, cpus, rank, ranks, module_bytes: module.len() };
+        self.crew.start(Assignment {
+            order,
+            uuid: identity.map(|identity| identity.uuid.as_str()),
+            module,
+            deadline,
+            team,
+        })
+    }
+
+    /// Waits for the one reading of each worker, and with `to_the_end` for the workers to exit too.
+    fn answers<T: DeserializeOwned>(&mut self, ids: &[WorkerId], to_the_end: bool) -> Vec<Result<T, Failure>> {
+        let (mut answers, mut waiting) = (BTreeMap::new(), BTreeSet::from_iter(ids));
+        while !waiting.is_empty() && !self.is_interrupted() {
+            match self.crew.next(TICK) {
+                Some(Event::Reading(id, reading)) => {
+                    answers.insert(id, decode(reading));
+                    waiting.retain(|&&waited| to_the_end || waited != id);
+                }
+                Some(Event::Ended(id, outcome)) => {
+                    answers.extend(outcome.err().map(|failure| (id, Err(failure))));
+                    waiting.remove(&id);
+                }
+                None => {}
+            }
+        }
+        ids.iter().map(|id| answers.remove(id).unwrap_or(Err(Failure::Stopped))).collect()
+    }
+
+    /// Asks the bus, NVML and CUDA. Each GPU is asked through workers of its own, so that one which hangs, or has
+    /// MIG on, hides no other. Claims the GPUs for as long as the site lasts.
+    pub fn survey(&mut self) -> Survey {
+        let (bus, bus_error) =
+            self.root.gpus().map_or_else(|error| (Vec::new(), Some(error.to_string())), |bus| (bus, None));
+        let claims = self.root.claim(&bus);
+        let another_run = claims.is_none();
+        self.claims = claims.unwrap_or_default();
+
+        let lister = self.start(Task::List, None, [0, 1], Deadline::FirstReading(self.patience));
+        let listing = self.answers::<Listing>(&[lister], false).remove(0);
+        self.libraries.extend(listing.iter().flat_map(|listing| listing.libraries.clone()));
+        let driver = listing.and_then(|listing| listing.driver.map_err(Failure::Reported));
+
+        let unseen = |pci| Sighting { pci, bus: None, nvml: None, cuda: None };
+        let mut gpus: BTreeMap<_, _> =
+            driver.iter().flat_map(|(_, listed)| listed).map(|&pci| (pci, unseen(pci))).collect();
+        gpus.extend(bus.into_iter().map(|bus| (bus.pci, Sighting { bus: Some(bus.clone()), ..unseen(bus.pci) })));
+        let mut gpus: Vec<Sighting> = gpus.into_values().collect();
+
+        let is_nvidia = |gpu: &&mut Sighting| gpu.bus.as_ref().is_none_or(|bus| bus.vendor == Vendor::Nvidia);
+        let asked: Vec<&mut Sighting> = gpus.iter_mut().filter(|gpu| driver.is_ok() && is_nvidia(gpu)).collect();
+        let ids: Vec<WorkerId> =
+            asked.iter().map(|gpu| self.start(Task::Describe(gpu.pci), None, [0, 1], self.deadline(0.0))).collect();
+        asked.into_iter().zip(self.answers(&ids, true)).for_each(|(gpu, identity)| gpu.nvml = Some(identity));
+
+        let can_open = |gpu: &&mut Sighting| !another_run && gpu.identity().is_some() && gpu.obstacle().is_none();
+        let asked: Vec<&mut Sighting> = gpus.iter_mut().filter(can_open).collect();
+        let ids: Vec<WorkerId> =
+            asked.iter().map(|gpu| self.start(Task::Probe, Some(gpu), [0, 1], self.deadline(0.0))).collect();
+        for (gpu, probe) in asked.into_iter().zip(self.answers::<Probe>(&ids, true)) {
+            self.libraries.extend(probe.iter().flat_map(|probe| probe.libraries.clone()));
+            gpu.cuda = Some(probe.map(|probe| probe.properties));
+        }
+
+        let version_in_name =
+            |path: &PathBuf| Some(path.file_name()?.to_str()?.strip_prefix("libnvidia-ml.so.")?.to_owned());
+        Survey {
+            bus_error,
+            driver: driver.map(|(version, _)| version),
+            module_version: self.root.nvidia_module_version(),
+            library_version: self.libraries.iter().find_map(version_in_name),
+            another_run,
+            gpus,
+        }
+    }
+
+    /// What a survey means for `request`.
+    pub fn judge(&self, survey: &Survey, request: &Request) -> Judgement {
+        let mut judgement = survey.judge(request.expected_gpus(), request.allow_no_gpu);
+        for gpu in survey.usable() {
+            let model = parts::model(gpu, &self.models);
+            if request.is_resized() {
+                judgement.find(
+                    Code::NotCalibrated,
+                    &gpu.part(),
+                    "The floors are not calibrated for this profile's sizes, and do not apply.",
+                );
+            } else if !model.is_calibrated() {
+                let message = format!(
+                    "This model is not calibrated. It is judged on its answers, its siblings and {}.",
+                    model.source
+                );
+                judgement.find(Code::NotCalibrated, &gpu.part(), message);
+            }
+        }
+        judgement
+    }
+
+    /// Carries out one task outside any suite, and hands each reading to `each` as it comes.
+    pub fn measure<T: DeserializeOwned>(
+        &mut self,
+        task: Task,
+        gpu: Option<&Sighting>,
+        seconds: f64,
+        mut each: impl FnMut(T),
+    ) -> Result<(), Failure> {
+        let worker = self.start(task, gpu, [0, 1], self.deadline(seconds));
+        loop {
+            match self.crew.next(TICK) {
+                Some(Event::Reading(id, reading)) if id == worker => each(decode(reading)?),
+                Some(Event::Ended(id, outcome)) if id == worker => return outcome,
+                _ => {}
+            }
+        }
+    }
+}

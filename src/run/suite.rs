@@ -1,0 +1,273 @@
+//! What the user asked for, and the stages that follow from it.
+
+use std::path::PathBuf;
+
+use clap::ValueEnum;
+
+use super::Error;
+use crate::checks::{
+    self, Check, GEMM, GPU_BURN, HOST_BURN, MEASURED, MEMORY_BANDWIDTH, Phase, Settings, detect, health,
+};
+use crate::profile::{Profile, Sizes};
+use crate::report::{Code, Effect, span};
+
+/// Raised whenever a suite's checks, sizes or times change.
+pub const SUITE_VERSION: u32 = 1;
+
+const CYCLE_SECONDS: f64 = 1800.0;
+/// The phases of one cycle of a burn-in, with their shares of it. The hottest comes last.
+const CYCLE: [(Phase, &str, f64); 3] =
+    [(Phase::Pulses, "power pulses", 0.25), (Phase::Memory, "peak memory", 0.25), (Phase::Power, "peak power", 0.5)];
+const COOL_DOWN_SHARE: f64 = 0.05;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
+pub enum Suite {
+    /// Every check, briefly
+    Quick,
+    /// The acceptance test
+    #[default]
+    Accept,
+    /// The acceptance test, hours of load on the whole node, and the speeds again while hot
+    BurnIn,
+}
+
+impl Suite {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Quick => "quick",
+            Self::Accept => "accept",
+            Self::BurnIn => "burn-in",
+        }
+    }
+
+    fn burn_seconds(self) -> f64 {
+        match self {
+            Self::Quick => 1.5,
+            Self::Accept => 12.0,
+            Self::BurnIn => 8.0 * 3600.0,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Request {
+    pub suite: Suite,
+    /// Of checked load in the burn.
+    pub duration_seconds: Option<f64>,
+    pub only: Vec<String>,
+    pub skip: Vec<String>,
+    pub profile: Option<Profile>,
+    pub gpus: Option<u32>,
+    pub allow_no_gpu: bool,
+    pub challenge: Option<String>,
+    pub root: Option<PathBuf>,
+    pub work_dir: Option<PathBuf>,
+    pub plant: bool,
+    pub seed: u64,
+}
+
+/// Checks that run at the same time.
+pub struct Stage {
+    pub name: String,
+    pub checks: Vec<&'static Check>,
+    pub settings: Settings,
+    /// Its speeds are held against those of the same checks before the burn.
+    pub hot: bool,
+}
+
+impl Stage {
+    pub fn seconds(&self, gpus: usize) -> f64 {
+        let runs = |check: &&&Check| gpus > 0 || check.needs == checks::Needs::Host;
+        self.checks.iter().filter(runs).map(|check| (check.seconds)(&self.settings, gpus)).fold(0.0, f64::max)
+    }
+}
+
+impl Request {
+    pub fn sizes(&self) -> Sizes {
+        self.profile.as_ref().map(|profile| profile.sizes.clone()).unwrap_or_default()
+    }
+
+    pub fn is_resized(&self) -> bool {
+        self.sizes() != Sizes::default()
+    }
+
+    pub fn expected_gpus(&self) -> Option<u32> {
+        self.gpus.or(self.profile.as_ref().and_then(|profile| profile.gpus))
+    }
+
+    pub fn settings(&self) -> Settings {
+        let sizes = self.sizes();
+        Settings {
+            seed: self.seed,
+            quick: self.suite == Suite::Quick,
+            phase: Phase::Power,
+            phase_seconds: self.duration_seconds.unwrap_or(sizes.time_scale * self.suite.burn_seconds()),
+            whole_node: self.suite == Suite::BurnIn,
+            plant: self.plant,
+            baselines: false,
+            sizes,
+        }
+    }
+
+    fn in_suite(&self, check: &Check) -> bool {
+        check.id != HOST_BURN.id || self.suite == Suite::BurnIn
+    }
+
+    fn selects(&self, id: &str) -> bool {
+        let listed = |list: &[String]| list.iter().any(|listed| listed == id);
+        (self.only.is_empty() || listed(&self.only)) && !listed(&self.skip)
+    }
+
+    fn measured(&self) -> impl Iterator<Item = &'static Check> {
+        MEASURED.iter().copied().filter(|check| self.in_suite(check) && self.selects(check.id))
+    }
+
+    /// Detection and the health watch come with any work on a GPU: the one finds it and the other protects it.
+    pub fn involves_gpus(&self) -> bool {
+        self.measured().any(|check| check.needs == checks::Needs::EachGpu)
+            || [detect::ID, health::ID].iter().any(|id| self.selects(id))
+            || self.expected_gpus().is_some()
+    }
+
+    /// The ids of the checks that the report will list.
+    pub fn check_ids(&self) -> Vec<&'static str> {
+        let watching = [detect::ID, health::ID].into_iter().filter(|_| self.involves_gpus());
+        watching.chain(self.measured().map(|check| check.id)).collect()
+    }
+
+    pub fn is_partial(&self) -> bool {
+        self.measured().count() < MEASURED.iter().filter(|check| self.in_suite(check)).count()
+    }
+
+    pub fn stages(&self) -> Vec<Stage> {
+        let settings = self.settings();
+        let alone = |check: &'static Check| Stage {
+            name: check.id.into(),
+            checks: vec![check],
+            settings: settings.clone(),
+            hot: false,
+        };
+        if self.suite != Suite::BurnIn {
+            return self.measured().map(alone).collect();
+        }
+        let (burns, cold): (Vec<&Check>, Vec<&Check>) =
+            self.measured().partition(|check| [GPU_BURN.id, HOST_BURN.id].contains(&check.id));
+        let mut stages: Vec<Stage> = cold.iter().copied().map(alone).collect();
+        if burns.is_empty() {
+            return stages;
+        }
+        let cycles = (settings.phase_seconds / CYCLE_SECONDS).ceil().max(2.0) as u64;
+        for cycle in 1..=cycles {
+            let cool_down = (cycle < cycles).then_some((Phase::CoolDown, "cool-down", COOL_DOWN_SHARE));
+            for (phase, name, share) in CYCLE.into_iter().chain(cool_down) {
+                let checks =
+                    burns.iter().copied().filter(|check| phase != Phase::CoolDown || check.id == GPU_BURN.id).collect();
+                let phase_seconds = share * settings.phase_seconds / cycles as f64;
+                let seed = crate::gpu::abi::random(settings.seed, stages.len() as u64);
+                let settings = Settings { phase, phase_seconds, seed, ..settings.clone() };
+                stages.push(Stage { name: format!("{name} {cycle}/{cycles}"), checks, settings, hot: false });
+            }
+        }
+        let again = [GEMM, MEMORY_BANDWIDTH].into_iter().filter(|check| self.selects(check.id));
+        stages.extend(again.map(|check| Stage { name: format!("{} while hot", check.id), hot: true, ..alone(check) }));
+        stages.retain(|stage| !stage.checks.is_empty());
+        stages
+    }
+
+    pub fn departures(&self) -> Vec<String> {
+        let left_out = MEASURED.iter().filter(|check| self.in_suite(check) && !self.selects(check.id));
+        let left_out: Vec<&str> = left_out.map(|check| check.id).collect();
+        let sizes = serde_json::to_string(&self.sizes()).unwrap_or_default().replace('"', "");
+        let departures = [
+            self.is_partial().then(|| format!("left out {}", left_out.join(", "))),
+            self.duration_seconds
+                .filter(|_| self.suite != Suite::BurnIn)
+                .map(|seconds| format!("a burn of {}", span(seconds))),
+            self.is_resized().then(|| format!("the profile's sizes {sizes}")),
+            self.root.as_ref().map(|root| format!("facts about the node read from {}", root.display())),
+            self.plant.then(|| "faults planted on purpose".to_owned()),
+        ];
+        departures.into_iter().flatten().collect()
+    }
+
+    /// Refuses whatever would otherwise be ignored in silence.
+    pub fn validate(&self) -> Result<(), Error> {
+        let usage = |message: String| Err(Error::Usage(message));
+        let whole = Self { only: Vec::new(), skip: Vec::new(), ..self.clone() }.check_ids();
+        if let Some(unknown) = self.only.iter().chain(&self.skip).find(|id| !whole.contains(&id.as_str())) {
+            return usage(format!(
+                "the {} suite has no check {unknown:?}; it has {}",
+                self.suite.name(),
+                whole.join(", ")
+            ));
+        }
+        if let Some(id) = [detect::ID, health::ID].iter().find(|id| self.skip.iter().any(|skipped| skipped == *id)) {
+            return usage(format!(
+                "{id} cannot be skipped, since it comes with all work on a GPU; use --only for host checks"
+            ));
+        }
+        if self.check_ids().is_empty() {
+            return usage("--only and --skip leave no check to run".into());
+        }
+        if let Some(root) = self.root.as_ref().filter(|root| !root.join("sys").is_dir()) {
+            return usage(format!("--root {}: there is no folder sys in it", root.display()));
+        }
+        if let Some(folder) = self.work_dir.as_ref().filter(|folder| !folder.is_dir()) {
+            return usage(format!("--work-dir {}: there is no such folder", folder.display()));
+        }
+        self.profile
+            .as_ref()
+            .map_or(Ok(()), |profile| self.validate_profile(profile).map_err(|problem| profile.error(problem).into()))
+    }
+
+    fn validate_profile(&self, profile: &Profile) -> Result<(), String> {
+        if let Some((flag, agreed)) = self.gpus.zip(profile.gpus).filter(|(flag, agreed)| flag != agreed) {
+            return Err(format!("it says gpus = {agreed}, and the command line says --gpus {flag}"));
+        }
+        // One profile serves all suites, so a floor may name a metric of any of them.
+        let widest = Settings { whole_node: true, ..self.settings() };
+        for (id, floors) in &profile.floors {
+            let rates = (checks::find(id).ok_or(format!("floors.{id:?}: there is no such check"))?.rates)(&widest);
+            if let Some(unknown) = floors.keys().find(|name| !rates.contains(name)) {
+                return Err(format!("floors.{id:?}.{unknown}: the speeds of that check are [{}]", rates.join(", ")));
+            }
+        }
+        let warnings: Vec<&str> = Code::ALL
+            .iter()
+            .map(|code| code.entry())
+            .filter(|entry| entry.1 == Effect::Warn)
+            .map(|entry| entry.0)
+            .collect();
+        match profile.promote.iter().find(|code| !warnings.contains(&code.as_str())) {
+            Some(unknown) => Err(format!("promote: {unknown:?} is not a warning; those are {}", warnings.join(", "))),
+            None => Ok(()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_burn_in_has_its_whole_duration_of_load_and_ends_with_the_hot_speeds() {
+        let stages = Request { suite: Suite::BurnIn, duration_seconds: Some(86_400.0), ..Request::default() }.stages();
+        let loads = stages.iter().filter(|stage| stage.checks.len() == 2);
+        assert_eq!(loads.map(|stage| stage.settings.phase_seconds).sum::<f64>(), 86_400.0);
+        let last: Vec<&str> = stages[stages.len() - 6..].iter().map(|stage| stage.name.as_str()).collect();
+        let expected =
+            ["cool-down 47/48", "power pulses 48/48", "peak memory 48/48", "peak power 48/48", "gpu.gemm while hot"];
+        assert_eq!(last[..5], expected);
+    }
+
+    #[test]
+    #[cfg(feature = "builtin")]
+    fn every_shipped_floor_names_a_speed_that_is_measured() {
+        let payload = crate::image::Payload::built_in(String::new()).unwrap();
+        for model in crate::profile::Models::load(&payload.topology).unwrap().all() {
+            let mut profile = Profile::default();
+            profile.floors = model.floors.clone();
+            assert_eq!(Request::default().validate_profile(&profile), Ok(()), "{}", model.name);
+        }
+    }
+}

@@ -1,0 +1,381 @@
+//! One run, from the survey to the report.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::sync::mpsc::Sender;
+use std::time::{Duration, Instant, SystemTime};
+
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+
+use super::compare::HOT;
+use super::crew::{Event, WorkerId};
+use super::journal::{self, Entry};
+use super::monitor::Monitor;
+use super::record::{Recorder, Written, new_id};
+use super::site::{Site, TICK};
+use super::suite::SUITE_VERSION;
+use super::telemetry::Telemetry;
+use super::{Error, Request, Stage, Suite, Task, parts};
+use crate::checks::detect::{self, Sighting, Survey};
+use crate::checks::failure::Failure;
+use crate::checks::{Check, GPU_BURN, Judgement, Needs, Phase, Subject, health};
+use crate::image::sha512;
+use crate::node::KernelLog;
+use crate::profile::Profile;
+use crate::report::keys::{Signer, fingerprint};
+use crate::report::{Code, Effect, Finding, NODE, Named, Run};
+
+/// How long an interrupted run waits for the last look at the GPUs' health.
+const PARTING_TIME: Duration = Duration::from_secs(3);
+
+/// What a person who is watching is told.
+pub enum Progress {
+    Began {
+        folder: PathBuf,
+    },
+    /// `left_seconds` runs from its start to the end of the run.
+    Stage {
+        name: String,
+        seconds: f64,
+        left_seconds: f64,
+    },
+    Found(Finding),
+}
+
+/// One worker's part in a stage.
+struct Job<'r> {
+    check: &'static Check,
+    gpu: Option<&'r Sighting>,
+    subject: Subject,
+    outcome: Option<Result<(), Failure>>,
+}
+
+/// Where findings go: the journal, and the person watching.
+struct Log<'r> {
+    recorder: Recorder<'r>,
+    progress: Sender<Progress>,
+    /// The GPUs that get no more work.
+    retired: BTreeSet<String>,
+}
+
+impl Log<'_> {
+    fn judged(&mut self, check: &str, mut judgement: Judgement) {
+        for finding in &judgement.findings {
+            if [Code::ThermalStop, Code::GpuLost].iter().any(|&code| finding.is(code)) {
+                self.retired.insert(finding.part.clone());
+            }
+            if finding.effect > Effect::Info
+                && !finding.is(Code::NotTested)
+                && !self.recorder.fold.has_found(check, finding)
+            {
+                let _ = self.progress.send(Progress::Found(finding.clone()));
+            }
+        }
+        // A storm of one Xid must not fill the disk.
+        judgement.findings.retain(|finding| check != health::ID || !self.recorder.fold.has_found(check, finding));
+        if !judgement.is_empty() {
+            self.recorder.record(Entry::Judged { check: check.into(), judgement });
+        }
+    }
+
+    fn stage(&mut self, name: &str, seconds: f64, left_seconds: f64) {
+        self.recorder.record(Entry::Stage { name: name.into(), left_seconds });
+        let _ = self.progress.send(Progress::Stage { name: name.into(), seconds, left_seconds });
+    }
+
+    fn ran(&mut self, check: &str, since: f64, applicable: bool, last: bool) {
+        let seconds = ((self.recorder.now() - since) * 1e3).round() / 1e3;
+        self.recorder.record(Entry::Ran { check: check.into(), seconds, applicable, last });
+    }
+}
+
+struct Supervisor<'r> {
+    request: &'r Request,
+    profile: Profile,
+    survey: Option<&'r Survey>,
+    /// GPU checks do not apply, since the node has no GPU and should have none.
+    host_only: bool,
+    site: Site,
+    monitor: Monitor,
+    log: Log<'r>,
+    last_pumped: Instant,
+}
+
+impl<'r> Supervisor<'r> {
+    /// Keeps the monitor going. Returns an event of any other worker.
+    fn pump(&mut self) -> Option<Event> {
+        let away = std::mem::replace(&mut self.last_pumped, Instant::now()).elapsed();
+        self.site.crew.forgive(away.saturating_sub(10 * TICK));
+        let (event, now) = (self.site.crew.next(TICK), self.log.recorder.now());
+        let (judgement, other) = match event.map(|event| self.monitor.take(event, now)) {
+            Some(Ok(judgement)) => (Some(judgement), None),
+            unclaimed => (None, unclaimed.and_then(Result::err)),
+        };
+        for judgement in judgement.into_iter().chain(self.monitor.read_log()) {
+            self.log.judged(health::ID, judgement);
+        }
+        if let Some(point) = self.monitor.telemetry.take_point(now, || self.site.root.activity()) {
+            self.log.recorder.record(Entry::Telemetry(point));
+        }
+        other
+    }
+
+    fn may_load(&self, part: &str) -> bool {
+        part == NODE || self.monitor.watches(part) && !self.log.retired.contains(part)
+    }
+
+    /// The GPUs that `check` runs on, or `None` once for the host. Says what it has to leave out.
+    fn targets(&mut self, check: &Check) -> Vec<Option<&'r Sighting>> {
+        let gpus = self.survey.map_or(&[][..], |survey| &survey.gpus);
+        let (able, unable): (Vec<&Sighting>, Vec<&Sighting>) =
+            gpus.iter().partition(|gpu| gpu.properties().is_some() && self.may_load(&gpu.part()));
+        let (targets, untested) = match check.needs {
+            // The host's load would disturb the other run.
+            Needs::Host if self.survey.is_some_and(|survey| survey.another_run) => (Vec::new(), vec![NODE.to_owned()]),
+            Needs::Host => (vec![None], Vec::new()),
+            Needs::EachGpu if self.host_only => (Vec::new(), Vec::new()),
+            Needs::EachGpu if able.is_empty() => (Vec::new(), vec![NODE.to_owned()]),
+            Needs::EachGpu => (able.into_iter().map(Some).collect(), unable.iter().map(|gpu| gpu.part()).collect()),
+        };
+        for part in untested {
+            self.log.judged(
+                check.id,
+                Finding::new(Code::NotTested, &part, "It could not be tested, for a reason found earlier.").into(),
+            );
+        }
+        targets
+    }
+
+    fn start_jobs(&mut self, stage: &Stage) -> BTreeMap<WorkerId, Job<'r>> {
+        let mut jobs = BTreeMap::new();
+        for &check in &stage.checks {
+            let targets = self.targets(check);
+            let deadline = self.site.deadline((check.seconds)(&stage.settings, targets.len()));
+            for (rank, &gpu) in targets.iter().enumerate() {
+                // A floor that follows from the link holds only for copies of the full size.
+                let identity = gpu.and_then(Sighting::identity).filter(|_| !self.request.is_resized());
+                let link = identity.and_then(|identity| health::expected_link(identity, &self.profile.gpu));
+                let subject = Subject { part: gpu.map_or(NODE.to_owned(), Sighting::part), link };
+                self.monitor.note_load(&subject.part);
+                let task = Task::Check { id: check.id.into(), settings: stage.settings.clone() };
+                jobs.insert(
+                    self.site.start(task, gpu, [rank, targets.len()], deadline),
+                    Job { check, gpu, subject, outcome: None },
+                );
+            }
+        }
+        jobs
+    }
+
+    fn judge_reading(&self, job: &Job, reading: serde_json::Value, hot: bool) -> Judgement {
+        let garbled = |error: serde_json::Error| {
+            Failure::Garbled(error.to_string()).judge(job.check.id, &job.subject.part, false).into()
+        };
+        let mut judgement = (job.check.judge)(reading, &job.subject).unwrap_or_else(garbled);
+        let model =
+            job.gpu.filter(|_| !self.request.is_resized()).map(|gpu| &parts::model(gpu, &self.site.models).floors);
+        for metric in &mut judgement.metrics {
+            if hot && metric.least_share.is_some() {
+                metric.name += HOT;
+            }
+            let listed = [Some(&self.profile.floors), model]
+                .into_iter()
+                .find_map(|floors| floors?.get(job.check.id)?.get(&metric.name));
+            metric.floor = listed.copied().or(metric.floor);
+        }
+        judgement
+    }
+
+    /// Returns the checks that had something to run on.
+    fn run_stage(&mut self, stage: &Stage) -> Vec<&'static str> {
+        let mut jobs = self.start_jobs(stage);
+        self.monitor.at_peak =
+            stage.settings.phase == Phase::Power && stage.checks.iter().any(|check| check.id == GPU_BURN.id);
+        while jobs.values().any(|job| job.outcome.is_none()) {
+            match self.pump() {
+                Some(Event::Reading(id, reading)) if let Some(job) = jobs.get(&id) => {
+                    let judgement = self.judge_reading(job, reading, stage.hot);
+                    self.log.judged(job.check.id, judgement);
+                }
+                Some(Event::Ended(id, outcome)) if let Some(job) = jobs.get_mut(&id) => {
+                    // Whom to blame is known only when the siblings end, and the node may not live that long.
+                    if let Err(failure) = &outcome {
+                        self.log.judged(job.check.id, failure.notice(&stage.name, &job.subject.part).into());
+                    }
+                    job.outcome = Some(outcome);
+                }
+                _ => {}
+            }
+            for (&id, job) in &jobs {
+                if self.site.is_interrupted() || !self.may_load(&job.subject.part) {
+                    self.site.crew.stop(id);
+                }
+            }
+        }
+
+        for job in jobs.values() {
+            let Some(Err(failure)) = &job.outcome else { continue };
+            let sibling_finished =
+                jobs.values().any(|other| other.check.id == job.check.id && matches!(other.outcome, Some(Ok(()))));
+            self.log.judged(job.check.id, failure.judge(&stage.name, &job.subject.part, sibling_finished).into());
+            self.log.retired.insert(job.subject.part.clone());
+        }
+        self.monitor.at_peak = false;
+        self.monitor.peak_power().into_iter().for_each(|judgement| self.log.judged(GPU_BURN.id, judgement));
+        jobs.values().map(|job| job.check.id).collect()
+    }
+
+    fn run_stages(&mut self, stages: &[Stage], gpus: usize) {
+        while !self.monitor.is_ready() && !self.site.is_interrupted() {
+            self.pump();
+        }
+        for (index, stage) in stages.iter().enumerate() {
+            let (started, later) = (self.log.recorder.now(), &stages[index + 1..]);
+            if self.site.is_interrupted() {
+                return;
+            } else if stage.seconds(gpus) > 0.0 {
+                self.log.stage(&stage.name, stage.seconds(gpus), planned_seconds(&stages[index..], gpus));
+            }
+            let ran = self.run_stage(stage);
+            for check in &stage.checks {
+                let comes_again = later.iter().flat_map(|stage| &stage.checks).any(|later| later.id == check.id);
+                self.log.ran(check.id, started, ran.contains(&check.id), !comes_again && !self.site.is_interrupted());
+            }
+        }
+    }
+
+    fn end_watch(&mut self, since: f64) {
+        let Some(survey) = self.survey else { return };
+        self.monitor.workers().for_each(|id| self.site.crew.tell_to_go_on(id));
+        let told = Instant::now();
+        while !self.monitor.has_ended() {
+            self.pump();
+            if self.site.is_interrupted() && told.elapsed() > PARTING_TIME {
+                self.monitor.workers().for_each(|id| self.site.crew.stop(id));
+            }
+        }
+        let unwatched =
+            survey.gpus.iter().filter(|gpu| survey.another_run || gpu.identity().is_none()).map(Sighting::part);
+        let no_gpu = (survey.gpus.is_empty() && !self.host_only).then(|| NODE.to_owned());
+        let untested = unwatched
+            .chain(no_gpu)
+            .map(|part| Finding::new(Code::NotTested, &part, "Its health could not be read.").into());
+        self.monitor
+            .judge_evidence()
+            .into_iter()
+            .chain(untested)
+            .for_each(|judgement| self.log.judged(health::ID, judgement));
+        self.log.ran(health::ID, since, !survey.gpus.is_empty(), true);
+    }
+}
+
+fn planned_seconds(stages: &[Stage], gpus: usize) -> f64 {
+    stages.iter().map(|stage| stage.seconds(gpus)).sum()
+}
+
+fn begin<'s>(request: &Request, site: &Site, out: Option<&Path>, signer: &'s Signer) -> Result<Recorder<'s>, Error> {
+    let profile = request.profile.as_ref();
+    let run = Run {
+        id: new_id(),
+        node: site.root.host().name,
+        started: humantime::format_rfc3339_seconds(SystemTime::now().max(SystemTime::UNIX_EPOCH)).to_string(),
+        suite: request.suite.name().into(),
+        suite_version: SUITE_VERSION,
+        seed: format!("{:016x}", request.seed),
+        challenge: request.challenge.clone(),
+        profile: profile.map(|profile| Named { name: profile.name.clone(), sha512: profile.sha512.clone() }),
+        image: Named { name: format!("qualify {}", env!("CARGO_PKG_VERSION")), sha512: site.payload.sha512.clone() },
+        signer: fingerprint(&signer.public()),
+        one_off_key: signer.one_off,
+        partial: request.is_partial(),
+        replayed: request.root.is_some(),
+        planted_faults: request.plant,
+        resized: request.is_resized(),
+        departures: request.departures(),
+        ..Run::default()
+    };
+    let start = |run| Entry::Start {
+        format: journal::FORMAT,
+        key: signer.public_text(),
+        run,
+        checks: request.check_ids().into_iter().map(String::from).collect(),
+        promote: profile.map(|profile| profile.promote.clone()).unwrap_or_default(),
+        has_order: profile.is_some_and(|profile| profile.gpus.is_some()),
+    };
+    Recorder::begin(out, run, start, signer)
+}
+
+/// Records what the survey found, and judges it.
+fn record_survey(log: &mut Log, request: &Request, site: &Site, survey: Option<&Survey>, planned_seconds: f64) {
+    let gpus = survey.iter().flat_map(|survey| &survey.gpus).map(|gpu| parts::gpu(gpu, &site.models));
+    let parts = [parts::node(site.root.host(), survey)].into_iter().chain(gpus).collect();
+    let digest = |path: &PathBuf| Named {
+        name: path.display().to_string(),
+        sha512: std::fs::read(path).map(|bytes| sha512(&bytes)).unwrap_or_default(),
+    };
+    log.recorder.record(Entry::Survey {
+        parts,
+        libraries: site.libraries.iter().map(digest).collect(),
+        planned_seconds,
+    });
+    let Some(survey) = survey.filter(|_| !site.is_interrupted()) else { return };
+    log.judged(detect::ID, site.judge(survey, request));
+    log.ran(detect::ID, 0.0, true, true);
+}
+
+fn warn_about_journal(log: &mut Log, request: &Request, message: String) {
+    log.judged(request.check_ids()[0], Finding::new(Code::JournalAtRisk, NODE, &message).about(&message).into());
+}
+
+/// Runs the suite, and writes a report whatever becomes of it.
+pub fn run(
+    request: &Request,
+    out: Option<&Path>,
+    signer: &Signer,
+    progress: Sender<Progress>,
+) -> Result<Written, Error> {
+    request.validate()?;
+    let mut site = Site::open(request)?;
+    for (signal, flag) in [(SIGINT, site.signal.clone()), (SIGTERM, site.signal.clone()), (SIGHUP, Arc::default())] {
+        signal_hook::flag::register_usize(signal, flag, signal as usize).expect("these signals can be caught");
+    }
+    let recorder = begin(request, &site, out, signer)?;
+    let _ = progress.send(Progress::Began { folder: recorder.folder.clone() });
+    let mut log = Log { recorder, progress, retired: BTreeSet::new() };
+    if request.suite == Suite::BurnIn && log.recorder.is_in_memory() {
+        warn_about_journal(
+            &mut log,
+            request,
+            "The journal is on a tmpfs, so it would be lost if the node died.".into(),
+        );
+    }
+
+    let (stages, kernel_log) = (request.stages(), KernelLog::follow(&site.root));
+    let survey = request.involves_gpus().then(|| {
+        log.stage(detect::ID, 1.0, 1.0 + planned_seconds(&stages, site.root.gpus().map_or(0, |gpus| gpus.len())));
+        site.survey()
+    });
+    let survey = survey.as_ref();
+    let gpus = survey.map_or(0, |survey| survey.usable().count());
+    record_survey(&mut log, request, &site, survey, planned_seconds(&stages, gpus));
+
+    let (profile, watched_since) = (request.profile.clone().unwrap_or_default(), log.recorder.now());
+    let telemetry = Telemetry::new(planned_seconds(&stages, gpus), watched_since, site.root.activity());
+    let monitor = Monitor::start(&mut site, survey, &profile.gpu, kernel_log, telemetry);
+    let host_only = survey.is_some_and(|survey| survey.is_host_only(request.expected_gpus(), request.allow_no_gpu));
+    let mut supervisor =
+        Supervisor { request, profile, survey, host_only, site, monitor, log, last_pumped: Instant::now() };
+    supervisor.run_stages(&stages, gpus);
+    supervisor.end_watch(watched_since);
+
+    let Supervisor { site, mut log, .. } = supervisor;
+    if let Some(error) = &log.recorder.journal_error {
+        let message = format!("The journal could not be written to the end: {error}.");
+        warn_about_journal(&mut log, request, message);
+    }
+    let signal = site.signal.load(Ordering::Relaxed) as i32;
+    log.recorder.record(Entry::End { interrupted_by: signal_hook::low_level::signal_name(signal).map(String::from) });
+    log.recorder.finish()
+}

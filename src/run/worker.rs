@@ -1,0 +1,130 @@
+//! The worker's side: takes one order, carries it out and ends.
+
+use std::io::{self, BufReader, Read};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::time::Duration;
+
+use rustix::process::{Signal, set_parent_process_death_signal};
+
+use super::protocol::{GoOn, Listing, Message, Order, Probe, Task, Watch, receive, send};
+use crate::checks::{self, Context, Link, selftest, shootout};
+use crate::gpu::cuda::Cuda;
+use crate::gpu::nvml::{self, Management};
+use crate::gpu::{Cause, Device, Error, Result};
+use crate::node::{PciAddress, pin_to};
+
+const SAMPLE_PERIOD: Duration = Duration::from_millis(200);
+
+struct Line {
+    socket: UnixStream,
+    replies: Receiver<GoOn>,
+}
+
+fn cut_off() -> Error {
+    Error::new(Cause::Tool, "the supervisor has gone")
+}
+
+impl Link for Line {
+    fn report(&self, reading: serde_json::Value) -> Result<()> {
+        send(&self.socket, &Message::Reading(reading)).map_err(|_| cut_off())
+    }
+
+    fn barrier(&self) -> Result<()> {
+        send(&self.socket, &Message::Barrier).map_err(|_| cut_off())?;
+        self.replies.recv().map(drop).map_err(|_| cut_off())
+    }
+}
+
+/// The files of the driver that this process has loaded.
+fn driver_libraries() -> Vec<PathBuf> {
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
+    let paths = maps.lines().filter_map(|line| Some(&line[line.find('/')?..]));
+    let mut libraries: Vec<PathBuf> = paths
+        .filter(|path| ["/libcuda.", "/libnvidia-"].iter().any(|name| path.contains(name)))
+        .map(PathBuf::from)
+        .collect();
+    libraries.dedup();
+    libraries
+}
+
+fn list(line: &Line, context: &Context) -> Result<()> {
+    nvml::keep_library_loaded();
+    let management = Management::open();
+    let driver =
+        management.as_ref().map_err(Clone::clone).and_then(|nvml| Ok((nvml.driver_version()?, nvml.addresses()?)));
+    context.report(&Listing { driver, libraries: driver_libraries() })?;
+    let _ = line.replies.recv();
+    Ok(())
+}
+
+fn watch(pci: &PciAddress, line: &Line, context: &Context) -> Result<()> {
+    let management = Management::open()?;
+    let gpu = management.gpu(pci)?;
+    let mut events = gpu.xid_events();
+    context.report(&Watch::Began { health: gpu.health(), has_events: events.is_some() })?;
+    let mut ending = false;
+    loop {
+        // Events first: when a GPU falls off the bus, its Xid is the last thing that can be read.
+        match events.as_ref().map(nvml::XidEvents::drain).transpose() {
+            Ok(xids) => xids.into_iter().flatten().try_for_each(|xid| context.report(&Watch::Xid(xid)))?,
+            Err(_) => {
+                events = None;
+                context.report(&Watch::EventsLost)?;
+            }
+        }
+        context.report(&Watch::Sample(gpu.sample()?))?;
+        if ending {
+            return context.report(&Watch::Ended(gpu.health()));
+        }
+        ending = !matches!(line.replies.recv_timeout(SAMPLE_PERIOD), Err(RecvTimeoutError::Timeout));
+    }
+}
+
+fn carry_out(task: &Task, line: &Line, context: &Context) -> Result<()> {
+    match task {
+        Task::List => list(line, context),
+        Task::Describe(pci) => context.report(&Management::open()?.gpu(pci)?.identity()?),
+        Task::Probe => {
+            let properties = (context.open)()?.properties().clone();
+            context.report(&Probe { properties, libraries: driver_libraries() })
+        }
+        Task::Watch(pci) => watch(pci, line, context),
+        Task::Check { id, settings } => {
+            let check =
+                checks::find(id).ok_or_else(|| Error::new(Cause::Tool, format!("the worker has no check {id}")))?;
+            (check.measure)(settings, context)
+        }
+        Task::Shootout(job) => shootout::measure(job, context),
+        Task::Selftest(job) => selftest::measure(job, context),
+    }
+}
+
+pub fn serve() -> io::Result<()> {
+    // A load must never outlive the supervisor that watches its temperature.
+    set_parent_process_death_signal(Some(Signal::KILL))?;
+    // Started from memory, it would be listed under the number of its descriptor.
+    rustix::thread::set_name(c"qualify-worker")?;
+    let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let mut reader = BufReader::new(socket.try_clone()?);
+    let order: Order = receive(&mut reader)?.ok_or_else(|| io::Error::other("there was no order"))?;
+    if std::os::unix::process::parent_id() != order.supervisor {
+        return Err(io::Error::other(cut_off()));
+    }
+    let mut module = vec![0; order.module_bytes];
+    reader.read_exact(&mut module)?;
+    // Memory is placed by the CPU that first touches it. A container may refuse this, at a cost in speed only.
+    pin_to(&order.cpus);
+
+    let (sender, replies) = mpsc::channel();
+    std::thread::spawn(move || {
+        while receive(&mut reader).is_ok_and(|reply| reply.is_some_and(|reply| sender.send(reply).is_ok())) {}
+    });
+    let line = Line { socket, replies };
+    let open = || Ok(Box::new(Cuda::open(&module)?) as Box<dyn Device>);
+    let outcome =
+        carry_out(&order.task, &line, &Context { link: &line, open: &open, rank: order.rank, ranks: order.ranks });
+    send(&line.socket, &Message::Ended(outcome))
+}

@@ -1,0 +1,39 @@
+//! The little statistics that measuring and judging share.
+
+/// The middle value, or the mean of the middle two. `None` for no values.
+pub fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
+    let mut values: Vec<f64> = values.into_iter().collect();
+    values.sort_by(f64::total_cmp);
+    let upper = *values.get(values.len() / 2)?;
+    Some(f64::midpoint(values[(values.len() - 1) / 2], upper))
+}
+
+/// A value for people to read: four significant digits, and whole numbers as they are.
+pub fn rounded(value: f64) -> String {
+    if value.fract() == 0.0 || value.abs() >= 1000.0 {
+        format!("{value:.0}")
+    } else if value.abs() < 0.001 {
+        format!("{value:.2e}")
+    } else {
+        let decimals = (3.0 - value.abs().log10().floor()) as usize;
+        format!("{value:.decimals$}")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn median_of_odd_even_and_no_values() {
+        assert_eq!(median([9.0, 1.0, 4.0]), Some(4.0));
+        assert_eq!(median([9.0, 1.0, 4.0, 2.0]), Some(3.0));
+        assert_eq!(median([]), None);
+    }
+
+    #[test]
+    fn rounding_keeps_four_digits() {
+        let shown = [0.0, 132.0, 3110.4, 679.26, 55.444, 0.98765, 0.00001234].map(rounded);
+        assert_eq!(shown, ["0", "132", "3110", "679.3", "55.44", "0.9877", "1.23e-5"]);
+    }
+}

@@ -1,0 +1,136 @@
+//! The part of the CUDA driver API that qualify uses. Device memory is host memory, and all work is done at once.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::ffi::{CStr, c_char, c_void};
+use std::sync::{LazyLock, Mutex};
+
+use crate::kernels::{self, Kernel, SHARED_BYTES, SMS};
+use crate::node::{self, Gpu, Node};
+use crate::{exports, put, put_text};
+
+const OUT_OF_MEMORY: u32 = 2;
+const NO_DEVICE: u32 = 100;
+const NOT_FOUND: u32 = 500;
+const LAUNCH_FAILED: u32 = 719;
+
+static NODE: LazyLock<Node> = LazyLock::new(node::read);
+static GPU: LazyLock<Option<Gpu>> = LazyLock::new(|| {
+    let visible = std::env::var("CUDA_VISIBLE_DEVICES").ok()?;
+    NODE.gpus.iter().find(|gpu| gpu.uuid() == visible && !gpu.not_in_cuda).cloned()
+});
+static ALLOCATIONS: Mutex<BTreeMap<u64, u64>> = Mutex::new(BTreeMap::new());
+
+thread_local! {
+    /// Seconds that this thread's work would have taken. Speeds do not depend on how busy the test machine is.
+    static CLOCK: Cell<f64> = const { Cell::new(0.0) };
+}
+
+fn gpu() -> &'static Gpu {
+    GPU.as_ref().expect("a call after cuInit")
+}
+
+fn spend(seconds: f64) -> u32 {
+    CLOCK.set(CLOCK.get() + seconds * (1.0 + gpu().slower));
+    0
+}
+
+fn free_bytes() -> u64 {
+    let usable = (1024.0 * NODE.memory_kib as f64 * (1.0 - gpu().withheld)) as u64;
+    usable - ALLOCATIONS.lock().unwrap().values().sum::<u64>()
+}
+
+/// The fields of `CUlaunchConfig` that come first.
+#[repr(C)]
+struct Launch {
+    grid: [u32; 3],
+    block: [u32; 3],
+    shared_bytes: u32,
+}
+
+exports! {
+    fn cuDriverGetVersion(version: *mut i32) { put(version, 13_000) }
+    fn cuInit(_: u32) { if GPU.is_none() { NO_DEVICE } else { NODE.cuda_status } }
+    fn cuGetErrorName(_: u32, name: *mut *const c_char) { put(name, c"CUDA_ERROR_OF_THE_STAND_IN".as_ptr()) }
+    fn cuDeviceGet(device: *mut i32, _: i32) { put(device, 0) }
+    fn cuDevicePrimaryCtxRetain(context: *mut usize, _: i32) { put(context, 1) }
+    fn cuCtxSetCurrent(_: usize) { 0 }
+    fn cuDeviceGetName(name: *mut u8, _: i32, _: i32) { put_text(name, "Stand-in GPU") }
+    fn cuDeviceGetPCIBusId(address: *mut u8, _: i32, _: i32) { put_text(address, &gpu().pci.to_uppercase()) }
+    fn cuDeviceGetAttribute(value: *mut u32, attribute: u32, _: i32) {
+        put(value, match attribute {
+            16 => SMS,
+            38 => 16 << 10,
+            75 => 9,
+            76 => 0,
+            97 => SHARED_BYTES,
+            other => panic!("attribute {other}"),
+        })
+    }
+
+    fn cuMemGetInfo_v2(free: *mut u64, total: *mut u64) { put(free, free_bytes()) | put(total, NODE.memory_kib << 10) }
+    fn cuMemAlloc_v2(address: *mut u64, bytes: u64) {
+        if bytes > free_bytes() {
+            return OUT_OF_MEMORY;
+        }
+        cuMemHostAlloc(address, bytes, 0);
+        ALLOCATIONS.lock().unwrap().insert(*address, bytes);
+        0
+    }
+    fn cuMemHostAlloc(address: *mut u64, bytes: u64, _: u32) {
+        // Fresh memory is not zero.
+        put(address, libc::memset(libc::malloc(bytes as usize), 0xa5, bytes as usize) as u64)
+    }
+    fn cuMemFree_v2(address: u64) {
+        ALLOCATIONS.lock().unwrap().remove(&address).expect("an allocation");
+        cuMemFreeHost(address)
+    }
+    fn cuMemFreeHost(address: u64) { libc::free(address as *mut c_void); 0 }
+    fn cuMemsetD8Async(address: *mut u8, value: u8, bytes: usize, _: usize) { address.write_bytes(value, bytes); 0 }
+    fn cuMemcpyDtoH_v2(to: *mut u8, from: *const u8, bytes: usize) { to.copy_from(from, bytes); 0 }
+    fn cuMemcpyHtoDAsync_v2(to: *mut u8, from: *const u8, bytes: usize, _: usize) { to.copy_from(from, bytes); 0 }
+    fn cuMemcpyAsync(to: *mut u8, from: *const u8, bytes: usize, _: usize) {
+        to.copy_from(from, bytes);
+        *to.add(bytes / 2) ^= u8::from(gpu().bad_copies);
+        spend(bytes as f64 / 1e9)
+    }
+
+    fn cuModuleLoadData(module: *mut usize, image: *const [u8; 4]) {
+        assert_eq!(*image, *b"\x7fELF", "a cubin");
+        put(module, 1)
+    }
+    fn cuModuleGetFunction(function: *mut *const Kernel, _: usize, name: *const c_char) {
+        kernels::find(CStr::from_ptr(name).to_str().unwrap()).map_or(NOT_FOUND, |kernel| put(function, kernel))
+    }
+    fn cuModuleGetGlobal_v2(address: *mut u64, bytes: *mut usize, _: usize, name: *const c_char) {
+        let kernel = CStr::from_ptr(name).to_str().unwrap().strip_suffix("_geometry").and_then(kernels::find).unwrap();
+        put(address, &raw const kernel.geometry as u64) | put(bytes, size_of_val(&kernel.geometry))
+    }
+    fn cuFuncSetAttribute(_: usize, _: u32, _: i32) { 0 }
+    fn cuOccupancyMaxActiveClusters(clusters: *mut u32, kernel: &Kernel, _: usize) { put(clusters, SMS / kernel.geometry.cluster) }
+    fn cuTensorMapEncodeTiled(map: *mut u64, _: u32, _: u32, address: u64) { put(map, address) }
+    fn cuLaunchKernelEx(launch: &Launch, kernel: &Kernel, parameters: *const *const u8, _: usize) {
+        let (gpu, named) = (gpu(), |start: &Option<String>| start.as_ref().is_some_and(|start| kernel.name.starts_with(start)));
+        assert_eq!(launch.block, [kernel.geometry.threads, 1, 1]);
+        assert!(launch.grid[0] > 0 && launch.shared_bytes <= SHARED_BYTES);
+        while named(&gpu.hangs_in) {
+            std::thread::park();
+        }
+        if named(&gpu.crashes_in) {
+            std::process::abort();
+        }
+        match (named(&gpu.faults_in), named(&gpu.skips)) {
+            (true, _) => LAUNCH_FAILED,
+            (_, true) => spend(0.005),
+            _ => spend(kernel.run(gpu, launch.grid[0], *parameters)),
+        }
+    }
+
+    fn cuStreamCreate(stream: *mut usize, _: u32) { put(stream, 1) }
+    fn cuStreamSynchronize(_: usize) { 0 }
+    fn cuEventCreate(event: *mut *mut f64, _: u32) { put(event, Box::into_raw(Box::new(0.0))) }
+    fn cuEventRecord(event: *mut f64, _: usize) { put(event, CLOCK.get()) }
+    fn cuEventSynchronize(_: usize) { 0 }
+    fn cuEventElapsedTime(milliseconds: *mut f32, start: &f64, end: &f64) { put(milliseconds, (1e3 * (end - start)) as f32) }
+    fn cuEventDestroy_v2(event: *mut f64) { drop(Box::from_raw(event)); 0 }
+}

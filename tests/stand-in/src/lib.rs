@@ -1,0 +1,39 @@
+//! Stands in for `libcuda` and `libnvidia-ml` in tests. It does each kernel's work on the CPU, keeps a virtual
+//! clock, and has whatever faults the `node.json` beside it describes.
+//!
+//! The exported functions have the contracts of the driver's own.
+#![allow(unsafe_code, non_snake_case, clippy::undocumented_unsafe_blocks)]
+
+#[allow(dead_code)]
+#[path = "../../../src/gpu/abi.rs"]
+mod abi;
+#[path = "../../../src/gpu/units/answers.rs"]
+mod answers;
+mod cuda;
+mod gemm;
+mod kernels;
+mod node;
+mod nvml;
+
+/// Exports C functions that return a status.
+macro_rules! exports {
+    ($(fn $name:ident($($argument:tt: $type:ty),*) $body:block)*) => {$(
+        #[unsafe(no_mangle)]
+        #[allow(unused_unsafe)]
+        unsafe extern "C" fn $name($($argument: $type),*) -> u32 {
+            unsafe { $body }
+        }
+    )*};
+}
+use exports;
+
+/// Writes a result, and returns success.
+unsafe fn put<T>(out: *mut T, value: T) -> u32 {
+    unsafe { out.write_unaligned(value) };
+    0
+}
+
+unsafe fn put_text(out: *mut u8, text: &str) -> u32 {
+    unsafe { out.copy_from(format!("{text}\0").as_ptr(), text.len() + 1) };
+    0
+}

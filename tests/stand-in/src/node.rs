@@ -1,0 +1,67 @@
+//! The node that a test has described.
+
+use std::ffi::CStr;
+use std::path::Path;
+
+use serde::Deserialize;
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Node {
+    /// What `nvmlInit` and `cuInit` return.
+    pub nvml_status: u32,
+    pub cuda_status: u32,
+    pub no_events: bool,
+    pub memory_kib: u64,
+    pub gpus: Vec<Gpu>,
+}
+
+/// Healthy, but for the fields that are set.
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Gpu {
+    pub pci: String,
+    pub not_in_nvml: bool,
+    pub not_in_cuda: bool,
+    pub mig: bool,
+    pub process: Option<u32>,
+    pub lost: bool,
+    pub celsius: Option<u32>,
+    pub link_width: Option<u32>,
+    pub corrected: u64,
+    pub uncorrectable: u64,
+    pub xid: Option<u64>,
+    /// The share of its memory that cannot be allocated.
+    pub withheld: f64,
+    /// The share by which all work takes longer.
+    pub slower: f64,
+    /// Flips a low bit in each of its tiles.
+    pub wrong_sm: Option<u32>,
+    /// All SMs make the same error, in FP32 only, and small enough to pass for rounding.
+    pub subtly_wrong: bool,
+    /// One bit of one word reads as 1, in any allocation of 4 MiB or more.
+    pub stuck_bit: bool,
+    pub bad_copies: bool,
+    /// The start of the name of a kernel whose launch never returns, kills the process, faults, or does nothing.
+    pub hangs_in: Option<String>,
+    pub crashes_in: Option<String>,
+    pub faults_in: Option<String>,
+    pub skips: Option<String>,
+}
+
+impl Gpu {
+    pub fn uuid(&self) -> String {
+        format!("GPU-stand-in-{}", self.pci.replace([':', '.'], "-"))
+    }
+}
+
+/// Read anew each time, so that a test can change the node during a run.
+pub fn read() -> Node {
+    let library = unsafe {
+        let mut info: libc::Dl_info = std::mem::zeroed();
+        libc::dladdr(read as *const libc::c_void, &mut info);
+        CStr::from_ptr(info.dli_fname).to_str().expect("a UTF-8 path")
+    };
+    let text = std::fs::read(Path::new(library).with_file_name("node.json")).expect("node.json beside the library");
+    serde_json::from_slice(&text).expect("a valid node.json")
+}
