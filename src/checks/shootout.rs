@@ -1,15 +1,17 @@
 //! `bench gemm`: our kernels and the node's cuBLASLt, taking turns on one GPU with the same data.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::Context;
 use crate::gpu::abi::Fault;
+use crate::gpu::cuda::Cuda;
 use crate::gpu::cuda::cublaslt::{CublasLt, Product};
 use crate::gpu::gemm::{DataType, Family, Gemm, Operands, Problem};
 use crate::gpu::timing::{Load, Rate, burst, sustain};
-use crate::gpu::{Device, Result};
+use crate::gpu::{Cause, Device, Error, Result};
 
 pub const BASELINE: &str = "cublaslt";
 
@@ -21,6 +23,8 @@ pub struct Job {
     pub problems: Vec<Problem>,
     /// Empty for the kernel that the suite would choose.
     pub families: Vec<Family>,
+    /// Other builds of the kernels.
+    pub rivals: Vec<PathBuf>,
     pub seconds: f64,
     pub rounds: u32,
     pub rest_seconds: f64,
@@ -51,7 +55,8 @@ pub struct Reading {
 impl Job {
     /// For one problem.
     pub fn seconds_each(&self) -> f64 {
-        let contenders = self.families.len().max(1) * (1 + usize::from(self.unchecked)) + usize::from(self.baseline);
+        let kernels = self.families.len().max(1) * (1 + self.rivals.len());
+        let contenders = kernels * (1 + usize::from(self.unchecked)) + usize::from(self.baseline);
         self.seconds + contenders as f64 * (self.seconds * f64::from(self.rounds) + self.rest_seconds)
     }
 }
@@ -71,15 +76,28 @@ fn choose_algorithm(device: &dyn Device, product: &mut Product, seconds: f64) ->
     Ok(())
 }
 
-fn compete(device: &dyn Device, job: &Job, problem: Problem, library: Option<&CublasLt>) -> Result<Vec<Row>> {
+/// A module of kernels, with what is added to their names.
+type Build = (String, Box<dyn Device>);
+
+fn open_rival(path: &PathBuf) -> Result<Build> {
+    let about = |problem: String| Error::new(Cause::Environment, format!("{}: {problem}", path.display()));
+    let module = std::fs::read(path).map_err(|error| about(error.to_string()))?;
+    let device = Cuda::open(&module).map_err(|error| about(error.message))?;
+    Ok((format!("@{}", path.file_stem().unwrap_or_default().display()), Box::new(device)))
+}
+
+fn compete(builds: &[Build], job: &Job, problem: Problem, library: Option<&CublasLt>) -> Result<Vec<Row>> {
+    let device = &*builds[0].1;
     let families = if job.families.is_empty() { vec![None] } else { job.families.iter().copied().map(Some).collect() };
     let mut ours = Vec::new();
-    for (family, checked) in families.into_iter().flat_map(|family| [(family, true), (family, false)]) {
-        if (checked || job.unchecked)
-            && let Some(mut gemm) = Gemm::new(device, problem, family, Fault::default())?
-        {
-            gemm.checked = checked;
-            ours.push(gemm);
+    for (label, device) in builds {
+        for (family, checked) in families.iter().flat_map(|&family| [(family, true), (family, false)]) {
+            if (checked || job.unchecked)
+                && let Some(mut gemm) = Gemm::new(&**device, problem, family, Fault::default())?
+            {
+                gemm.checked = checked;
+                ours.push((label, &**device, gemm));
+            }
         }
     }
     // The library gets no scales to apply, which leaves it all of its algorithms.
@@ -91,8 +109,8 @@ fn compete(device: &dyn Device, job: &Job, problem: Problem, library: Option<&Cu
     }
 
     let work = problem.shape.teraflop();
-    let mut loads: Vec<&mut dyn Load> = ours.iter_mut().map(|gemm| gemm as &mut dyn Load).collect();
-    loads.extend(theirs.iter_mut().map(|product| product as &mut dyn Load));
+    let mut loads: Vec<_> = ours.iter_mut().map(|(_, device, gemm)| (*device, gemm as &mut dyn Load)).collect();
+    loads.extend(theirs.iter_mut().map(|product| (device, product as &mut dyn Load)));
     let mut samples = vec![Vec::new(); loads.len()];
     for round in 0..job.rounds {
         // The order turns round each time, so that a GPU that is still warming up favours nobody.
@@ -101,19 +119,20 @@ fn compete(device: &dyn Device, job: &Job, problem: Problem, library: Option<&Cu
             order.reverse();
         }
         for index in order {
-            samples[index].push(sustain(device, loads[index], job.seconds)?.sustained(work).value);
+            let (device, load) = &mut loads[index];
+            samples[index].push(sustain(*device, *load, job.seconds)?.sustained(work).value);
         }
     }
     let rest = Duration::from_secs_f64(job.rest_seconds);
-    let bursts =
-        loads.into_iter().map(|load| Ok(burst(device, load, rest, work)?.value)).collect::<Result<Vec<f64>>>()?;
+    let bursts = loads.into_iter().map(|(device, load)| Ok(burst(device, load, rest, work)?.value));
+    let bursts = bursts.collect::<Result<Vec<f64>>>()?;
 
     let mut outcomes = Vec::new();
-    for gemm in &mut ours {
+    for (label, _, gemm) in &mut ours {
         let suffix = if gemm.checked { "" } else { "-unchecked" };
         let proof = gemm.prove()?;
         outcomes.push((
-            format!("{}{suffix}", proof.family),
+            format!("{}{suffix}{label}", proof.family),
             proof.audit.is_clean(),
             proof.accuracy.unwrap_or_default(),
         ));
@@ -133,10 +152,12 @@ fn compete(device: &dyn Device, job: &Job, problem: Problem, library: Option<&Cu
 }
 
 pub fn measure(job: &Job, context: &Context) -> Result<()> {
-    let device = &*(context.open)()?;
+    let own = (context.open)().map(|device| (String::new(), device));
+    let builds = [own].into_iter().chain(job.rivals.iter().map(open_rival)).collect::<Result<Vec<Build>>>()?;
+    let device = &*builds[0].1;
     let library = job.baseline.then(|| CublasLt::open(device, job.library.as_deref())).transpose()?;
     job.problems.iter().try_for_each(|&problem| {
-        let rows = compete(device, job, problem, library.as_ref())?;
+        let rows = compete(&builds, job, problem, library.as_ref())?;
         let tf32 = (problem.data_type == DataType::Tf32).then(|| Gemm::new(device, problem, None, Fault::default()));
         let error_on_fp32_data = tf32.transpose()?.flatten().map(Gemm::error_on_fp32_data).transpose()?;
         context.report(&Reading { problem, rows, error_on_fp32_data })

@@ -1,5 +1,7 @@
 //! `qualify bench gemm`.
 
+use std::path::PathBuf;
+
 use clap::{Args, value_parser};
 use serde_json::json;
 
@@ -30,6 +32,9 @@ pub struct Options {
     /// The kernels to time [default: the one that the suite would use]
     #[arg(long = "kernel", value_name = "KERNEL,..", value_enum, value_delimiter = ',')]
     kernels: Vec<Family>,
+    /// Also time the kernels of these cubin or PTX files
+    #[arg(long = "rival", value_name = "FILE,..", value_delimiter = ',')]
+    rivals: Vec<PathBuf>,
     /// The length of a round; its second half gives the sustained rate
     #[arg(long, value_name = "TIME", default_value = "4s", value_parser = seconds)]
     duration: f64,
@@ -115,6 +120,7 @@ impl Options {
         Ok(Job {
             problems,
             families: self.kernels.clone(),
+            rivals: self.rivals.clone(),
             seconds: self.duration,
             rounds: self.rounds,
             rest_seconds: self.rest,

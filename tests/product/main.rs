@@ -1,0 +1,5 @@
+//! Tests of the product from the outside: through its command line and the files that it writes.
+
+mod cargo_build;
+mod outcome;
+mod shipped;

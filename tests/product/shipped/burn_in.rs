@@ -1,0 +1,68 @@
+//! The burn-in, from its cold measurements to its hot ones.
+
+use serde_json::json;
+
+use super::node::{Node, gpu, gpus};
+use crate::outcome::{items, run};
+
+const BURN_IN: [&str; 4] = ["--suite", "burn-in", "--duration", "8s"];
+
+fn node() -> Node {
+    let mut node = Node::new(2);
+    // The memory phase shares the GPU with the buffers of the PCIe load.
+    node.set(json!({ "memory_kib": 51_200 }));
+    node
+}
+
+#[test]
+#[ignore = "needs the image"]
+fn it_loads_the_whole_node_in_phases() {
+    let node = node();
+    let report = run(&mut node.suite(&BURN_IN)).exits(0).report();
+    let stages: Vec<&str> = items(&report.json["stages"]).map(|stage| stage["name"].as_str().unwrap()).collect();
+    let phases = "power pulses 1/2, peak memory 1/2, peak power 1/2, cool-down 1/2, power pulses 2/2, \
+                  peak memory 2/2, peak power 2/2, gpu.gemm while hot, gpu.memory-bandwidth while hot";
+    assert!(stages.join(", ").ends_with(phases), "{stages:?}");
+    for (check, metric) in
+        [("gpu.burn", "pcie_traffic"), ("gpu.burn", "int8_64x64x64"), ("gpu.memory-bandwidth", "read_hot")]
+    {
+        assert_eq!(report.measured(check, metric), gpus(0..2), "{metric}");
+    }
+    assert_eq!(report.measured("host.burn", "memory_checked").len(), 1);
+    assert!(report.json["run"]["checked_load_seconds"].as_f64().unwrap() >= 8.0);
+    node.qualify(&["verify", report.folder.to_str().unwrap(), "--min-duration", "1h"]).exits(3).says("less than 1h");
+}
+
+#[test]
+#[ignore = "needs the image"]
+fn a_gpu_that_slows_as_it_heats_is_named() {
+    let mut node = Node::new(1);
+    node.set(json!({ "memory_kib": 51_200 }));
+    let running = node.start(&[&BURN_IN[..], &["--only", "gpu.memory-bandwidth,gpu.burn"]].concat());
+    node.wait_for_stage("power pulses 1/2");
+    node.plant(0, json!({ "slower": 0.25 }));
+    assert_eq!(running.wait().exits(1).report().blames(), [format!("slow-when-hot {}", gpu(0))]);
+}
+
+#[test]
+#[ignore = "needs the image"]
+fn an_sm_that_goes_wrong_late_is_named_with_its_phase() {
+    let mut node = node();
+    let running = node.start(&[&BURN_IN[..], &["--only", "gpu.burn"]].concat());
+    node.wait_for_stage("peak memory 1/2");
+    node.plant(1, json!({ "wrong_sm": 3 }));
+    let report = running.wait().exits(1).report();
+    assert_eq!(report.blames(), [format!("wrong-answer {}/sm3", gpu(1))]);
+    assert!(report.finding("wrong-answer")["stage"].as_str().unwrap().contains("power"));
+}
+
+#[test]
+#[ignore = "needs the image"]
+fn the_host_burn_finds_planted_faults_and_a_journal_in_memory_is_warned_of() {
+    let (node, out) = (Node::new(0), tempfile::tempdir_in("/dev/shm").unwrap());
+    let mut command =
+        node.command(&["--suite", "burn-in", "--duration", "1s", "--only", "host.burn", "--plant-faults"]);
+    let blames = run(command.args(["--profile", "order.toml", "--out"]).arg(out.path())).exits(1).report().blames();
+    assert_eq!(blames[..2], ["host-memory-error node", "journal-at-risk node"]);
+    assert!(blames.len() == 3 && blames[2].starts_with("wrong-answer cpu:"), "{blames:?}");
+}

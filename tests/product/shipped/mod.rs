@@ -1,0 +1,10 @@
+//! Tests of dist/qualify, unmodified. `cargo xtask test` builds it and runs them.
+
+mod burn_in;
+mod commands;
+mod detection;
+mod endings;
+mod faults;
+mod image;
+mod node;
+mod reports;
