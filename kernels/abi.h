@@ -52,7 +52,7 @@ struct GemmArgs {
     TensorMap a_map, b_map, c_map;
     Matrices matrices;
     u64 records; // one per tile in row-major order, or 0 for an unchecked launch
-    u64 scratch; // partial sums and counters of a split-K kernel
+    u64 scratch; // the partial sums of a split-K kernel
     u32 rotation;
     Fault fault;
     u32 padding[7];

@@ -6,7 +6,7 @@
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 
-// The SplitMix64 output function. src/gpu/gemm/inputs.rs repeats it to make the same inputs.
+// The SplitMix64 output function. src/gpu/abi.rs repeats it to make the same inputs.
 __host__ DEVICE constexpr u64 mix(u64 x) {
     x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9ull;
     x = (x ^ (x >> 27)) * 0x94d049bb133111ebull;

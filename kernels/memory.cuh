@@ -14,7 +14,7 @@ template <u32 kBlockThreads, u32 kThreadVectors> struct Shape {
 
 using ReadShape = Shape<256, 4>;
 using WriteShape = Shape<256, 2>;
-using CopyShape = Shape<256, 1>;
+using CopyShape = Shape<128, 1>;
 using LinkShape = Shape<256, 2>;
 
 template <u32 kKind> DEVICE u64 pattern_word(const Pattern& pattern, u64 offset) {

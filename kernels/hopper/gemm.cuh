@@ -59,8 +59,11 @@ template <class T> DEVICE void gemm(const GemmArgs& args) {
     Pipeline pipeline(args);
     const Matrices& p = args.matrices;
     const u32 rows = p.m / (kCluster * kTileRows), columns = p.n / kTileColumns, steps = p.k_bytes / kStepBytes;
-    const u32 clusters = gridDim.x / kCluster, pairs = rows * columns * p.batch;
-    const u32 first = (blockIdx.x / kCluster + args.rotation) % clusters;
+    // The fewest clusters that need no more waves: each wave is then full, and at 8192 a square. The power that
+    // the others would have drawn goes to the clock, and the rotation gives every SM its share of the work.
+    const u32 resident = gridDim.x / kCluster, pairs = rows * columns * p.batch;
+    const u32 waves = (pairs + resident - 1) / resident, clusters = (pairs + waves - 1) / waves;
+    const u32 seat = (blockIdx.x / kCluster + args.rotation) % resident, first = seat < clusters ? seat : pairs;
     const auto place = [&](u32 pair) {
         TilePlace tile = place_tile<kBand>(pair, rows, columns);
         tile.row = tile.row * kCluster + (blockIdx.x + args.rotation) % kCluster;
@@ -74,7 +77,10 @@ template <class T> DEVICE void gemm(const GemmArgs& args) {
             for (u32 pair = first; pair < pairs; pair += clusters) {
                 const TilePlace tile = place(pair);
                 const u32 b_row = tile.matrix * p.n + tile.column * kTileColumns;
-                for (u32 step = 0; step < steps; ++step) pipeline.load(args, tile.row * kTileRows, b_row, step);
+                // Every other wave runs K backwards, to start on what the last one left in L2.
+                const bool backwards = pair / clusters % 2;
+                for (u32 step = 0; step < steps; ++step)
+                    pipeline.load(args, tile.row * kTileRows, b_row, backwards ? steps - 1 - step : step, evict_normally());
             }
             pipeline.drain();
         }

@@ -55,12 +55,13 @@ class Pipeline {
     static DEVICE void become_multiplier() { asm volatile("setmaxnreg.inc.sync.aligned.u32 232;"); }
 
     // One step of K, for the loading thread.
-    DEVICE void load(const GemmArgs& args, u32 a_row, u32 b_row, u32 step) {
+    DEVICE void load(const GemmArgs& args, u32 a_row, u32 b_row, u32 step, u64 b_policy) {
         const u32 rank = blockIdx.x % kCluster, byte = step * kStepBytes;
         barrier_wait(freed(turn), parity() ^ 1);
         barrier_expect(filled(turn), kStageBytes);
         tma_load(stage(), args.a_map, byte, a_row, filled(turn));
-        tma_load_pair(stage() + (1 + rank) * kLoadBytes, args.b_map, byte, b_row + rank * kLoadRows, filled(turn));
+        tma_load_pair(stage() + (1 + rank) * kLoadBytes, args.b_map, byte, b_row + rank * kLoadRows, filled(turn),
+                      b_policy);
         ++turn;
     }
 

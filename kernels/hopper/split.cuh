@@ -1,6 +1,6 @@
 // The persistent split-K GEMM, for outputs too small to give every SM a tile. Eight blocks each take an eighth of
-// a tile's K and leave their sums in L2. Each then adds up an eighth of the columns, always in the order of the
-// slices, and applies the row-wise scales.
+// a tile's K and pass their sums on through L2. Each then adds up an eighth of the columns, always in the same
+// order, and applies the row-wise scales.
 //
 // Blocks wait for each other, so the grid must be resident all at once and hold whole groups of slices.
 #pragma once
@@ -12,66 +12,76 @@ namespace hopper {
 
 constexpr u32 kSlices = 8, kPieceColumns = kTileColumns / kSlices, kPieceSums = kSums / kSlices;
 
-// The same warp of the eight blocks meets here. The counter only grows, so no launch has to reset it.
-DEVICE void meet(u32* counter) {
-    __syncwarp();
-    if (lane_id() == 0) {
-        u32 seen;
-        asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;" : "=r"(seen) : "l"(counter) : "memory");
-        const u32 round = seen++ / kSlices;
-        while (seen / kSlices == round)
-            asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+// Where the same warp of a tile's eight blocks exchange their sums, as [piece][slice][vector][lane].
+//
+// A vector holds eight sums in FP16, which rounds them less than the FP8 tensor cores already have. Its lowest bit
+// is a flag that changes with every launch, so the data shows its own arrival and needs no fence.
+class Exchange {
+    static constexpr u32 kVectors = kPieceSums / 8;
+    uint4* const vectors;
+    const u32 own, flag;
+
+    DEVICE uint4* at(u32 piece, u32 slice, u32 vector) const {
+        return vectors + ((piece * kSlices + slice) * kVectors + vector) * 32 + lane_id();
     }
-    __syncwarp();
-}
 
-// Where one warp of one tile exchanges its sums: a counter, then [piece][slice][vector][lane].
-struct Exchange {
-    static constexpr u32 kVectors = kPieceSums / 4, kBytes = 128 + kSlices * kSlices * kVectors * 32 * 16;
-    u8* base;
+    DEVICE bool is_stale(u32 first_word) const { return (first_word ^ flag) & 1; }
 
-    DEVICE u32* counter() const { return reinterpret_cast<u32*>(base); }
-    DEVICE float4* at(u32 piece, u32 slice, u32 vector) const {
-        return reinterpret_cast<float4*>(base + 128) + ((piece * kSlices + slice) * kVectors + vector) * 32 + lane_id();
+    DEVICE void send(uint4* to, const float* sums) const {
+        u32 words[4];
+        UNROLL for (int i = 0; i < 4; ++i) pack_pair<__half>(sums[2 * i], sums[2 * i + 1], words + i);
+        asm volatile("{ .reg .b128 v; mov.b128 v, {%1, %2, %3, %4}; st.relaxed.gpu.global.b128 [%0], v; }" ::"l"(to),
+                     "r"(words[0] & ~1u | flag), "r"(words[1]), "r"(words[2]), "r"(words[3]));
     }
-};
 
-#ifndef PACKED
-DEVICE void add_slices(const Exchange& exchange, u32 slice, const float (&sums)[kSums], float (&total)[kPieceSums]) {
-    UNROLL for (u32 i = 0; i < kSums / 4; ++i)
-        __stcg(exchange.at(i / Exchange::kVectors, slice, i % Exchange::kVectors),
-               make_float4(sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]));
-    meet(exchange.counter());
-    float4 parts[kSlices][Exchange::kVectors];
-    UNROLL for (u32 from = 0; from < kSlices; ++from)
-        UNROLL for (u32 v = 0; v < Exchange::kVectors; ++v) parts[from][v] = __ldcg(exchange.at(slice, from, v));
-    UNROLL for (u32 from = 0; from < kSlices; ++from) {
-        UNROLL for (u32 v = 0; v < Exchange::kVectors; ++v) {
-            total[4 * v] += parts[from][v].x;
-            total[4 * v + 1] += parts[from][v].y;
-            total[4 * v + 2] += parts[from][v].z;
-            total[4 * v + 3] += parts[from][v].w;
+    DEVICE void refresh(uint4& v, const uint4* from) const {
+        asm volatile("{ .reg .pred stale; .reg .b128 v; setp.ne.u32 stale, %5, 0; mov.b128 v, {%0, %1, %2, %3};"
+                     "@stale ld.relaxed.gpu.global.b128 v, [%4]; mov.b128 {%0, %1, %2, %3}, v; }"
+                     : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w) : "l"(from), "r"(static_cast<u32>(is_stale(v.x))));
+    }
+
+    // Watches only the last vector of each sender. Polling them all would hold up the stores that it waits for.
+    DEVICE void await_senders() const {
+        const u32 sender = lane_id() % kSlices;
+        uint4 last = {sender == own ? flag : ~flag};
+        do refresh(last, at(own, sender, kVectors - 1) - lane_id() + 31);
+        while (__any_sync(~0u, is_stale(last.x)));
+    }
+
+  public:
+    // The host zeroes the scratch, and steps the rotation by one from 1.
+    DEVICE Exchange(const GemmArgs& args, u32 index, u32 slice)
+        : vectors(reinterpret_cast<uint4*>(args.scratch) + static_cast<u64>(index) * kSlices * kSlices * kVectors * 32),
+          own(slice), flag(args.rotation % 2) {}
+
+    DEVICE void add_slices(const float (&sums)[kSums], float (&total)[kPieceSums]) const {
+        UNROLL for (u32 piece = 0; piece < kSlices; ++piece) {
+            const float* first = sums + piece * kPieceSums;
+            if (piece == own) {
+                // Written as a plain copy, this becomes an index at run time, and the sums leave their registers.
+                UNROLL for (u32 i = 0; i < kPieceSums; ++i) asm volatile("mov.f32 %0, %1;" : "=f"(total[i]) : "f"(first[i]));
+            } else {
+                UNROLL for (u32 v = 0; v < kVectors; ++v) send(at(piece, own, v), first + 8 * v);
+            }
+        }
+        await_senders();
+
+        constexpr u32 kParts = (kSlices - 1) * kVectors;
+        uint4 parts[kParts];
+        UNROLL for (u32 i = 0; i < kParts; ++i) parts[i] = {~flag};
+        for (bool missing = true; __any_sync(~0u, missing);) {
+            UNROLL for (u32 i = 0; i < kParts; ++i) refresh(parts[i], at(own, (own + 1 + i / kVectors) % kSlices, i % kVectors));
+            missing = false;
+            UNROLL for (u32 i = 0; i < kParts; ++i) missing |= is_stale(parts[i].x);
+        }
+        UNROLL for (u32 i = 0; i < kParts; ++i) {
+            __half halves[8];
+            parts[i].x &= ~1u;
+            memcpy(halves, &parts[i], sizeof halves);
+            UNROLL for (u32 j = 0; j < 8; ++j) total[i % kVectors * 8 + j] += static_cast<float>(halves[j]);
         }
     }
-}
-#else
-DEVICE void add_slices(const Exchange& exchange, u32 slice, const float (&sums)[kSums], float (&total)[kPieceSums]) {
-    UNROLL for (u32 i = 0; i < kSums / 8; ++i) {
-        u32 w[4];
-        UNROLL for (int j = 0; j < 4; ++j) pack_pair<__half>(sums[8 * i + 2 * j], sums[8 * i + 2 * j + 1], w + j);
-        __stcg((uint4*)exchange.at(i / 2, slice, i % 2), make_uint4(w[0], w[1], w[2], w[3]));
-    }
-    meet(exchange.counter());
-    uint4 parts[kSlices][2];
-    UNROLL for (u32 from = 0; from < kSlices; ++from)
-        UNROLL for (u32 v = 0; v < 2; ++v) parts[from][v] = __ldcg((uint4*)exchange.at(slice, from, v));
-    UNROLL for (u32 from = 0; from < kSlices; ++from) {
-        __half h[16];
-        memcpy(h, parts[from], 32);
-        UNROLL for (u32 v = 0; v < 16; ++v) total[v] += (float)h[v];
-    }
-}
-#endif
+};
 
 // A thread's share of a piece lies in rows `row` and `row + 8`, at columns `column + 8 * i` and the next.
 struct PieceScales {
@@ -104,7 +114,9 @@ template <class T> DEVICE void split_gemm(const GemmArgs& args) {
             for (u32 pair = cluster % groups; pair < pairs; pair += groups) {
                 const TilePlace tile = place(pair);
                 const u32 b_row = tile.matrix * p.n + tile.column * kTileColumns;
-                for (u32 step = first_step; step < end_step; ++step) pipeline.load(args, tile.row * kTileRows, b_row, step);
+                // B would otherwise push the exchange out of L2.
+                for (u32 step = first_step; step < end_step; ++step)
+                    pipeline.load(args, tile.row * kTileRows, b_row, step, evict_first());
             }
             pipeline.drain();
         }
@@ -117,10 +129,9 @@ template <class T> DEVICE void split_gemm(const GemmArgs& args) {
             const u32 column = tile.column * kTileColumns + slice * kPieceColumns + lane_id() % 4 * 2;
             const PieceScales scales(p, row, tile.matrix * p.n + column);
 
-            float sums[kSums], total[kPieceSums] = {};
+            float sums[kSums] = {}, total[kPieceSums] = {};
             pipeline.multiply<T>(sums, warp, end_step - first_step);
-            const u64 exchange = args.scratch + static_cast<u64>(index * kMathWarps + warp) * Exchange::kBytes;
-            add_slices({reinterpret_cast<u8*>(exchange)}, slice, sums, total);
+            Exchange(args, index * kMathWarps + warp, slice).add_slices(sums, total);
 
             u32 words[kPieceSums / 2];
             UNROLL for (u32 i = 0; i < kPieceSums; i += 2)

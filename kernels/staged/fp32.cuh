@@ -8,7 +8,8 @@ namespace staged {
 
 struct Fp32Math {
     using Out = float;
-    static constexpr u32 kTileRows = 128, kTileColumns = 256, kSlices = 16, kStepBytes = 4 * kSlices, kStages = 4;
+    static constexpr u32 kTileRows = 128, kTileColumns = 256, kSlices = 8, kStepBytes = 4 * kSlices;
+    static constexpr u32 kStages = 8, kCopyParts = 6;
     // A line holds one k of A and of B. With the padding, a warp's 4 rows by 8 k land in 32 different banks.
     static constexpr u32 kLineBytes = (kTileRows + kTileColumns + 4) * 4, kStageBytes = kSlices * kLineBytes;
 
@@ -23,19 +24,16 @@ struct Fp32Math {
     static DEVICE u32 first_row() { return threadIdx.x / 128 * 64 + lane_id() / 2 % 4 * 4; }
     static DEVICE u32 first_column() { return threadIdx.x / 32 % 4 * 64 + (lane_id() / 8 * 2 + lane_id() % 2) * 4; }
 
-    template <u32 kRows> static DEVICE void copy_transposed(u32 to, const u8* from, u32 pitch) {
-        const u32 row = threadIdx.x / 8, k = threadIdx.x % 8;
-        to += k * kLineBytes + row * 4;
-        from += static_cast<u64>(row) * pitch + k * 4;
-        UNROLL for (u32 i = 0; i < kRows; i += kThreads / 8)
-            UNROLL for (u32 more = 0; more < kSlices; more += 8)
-                asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4;" ::"r"(to + more * kLineBytes + i * 4),
-                             "l"(from + static_cast<u64>(i) * pitch + more * 4));
-    }
-
-    static DEVICE void copy(u32 stage, const u8* a, const u8* b, u32 pitch) {
-        copy_transposed<kTileRows>(stage, a, pitch);
-        copy_transposed<kTileColumns>(stage + kTileRows * 4, b, pitch);
+    // A pass copies 32 rows, first those of A and then those of B.
+    static DEVICE void copy(u32 part, u32 stage, const u8* a, const u8* b, u32 pitch) {
+        constexpr u32 kPassRows = kThreads / kSlices, kPasses = (kTileRows + kTileColumns) / kPassRows / kCopyParts;
+        const u32 row = threadIdx.x / kSlices, k = threadIdx.x % kSlices;
+        UNROLL for (u32 pass = part * kPasses; pass < (part + 1) * kPasses; ++pass) {
+            const u32 first = pass * kPassRows, to = stage + k * kLineBytes + (first + row) * 4;
+            const u8* from = (first < kTileRows ? a : b) + static_cast<u64>(row) * pitch + k * 4;
+            from += static_cast<u64>(first < kTileRows ? first : first - kTileRows) * pitch;
+            asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4;" ::"r"(to), "l"(from));
+        }
     }
 
     static DEVICE void load(Fragments& fragments, const u8* stage, u32 slice) {

@@ -8,7 +8,7 @@ namespace staged {
 struct Fp64Math {
     using Out = double;
     static constexpr u32 kTileRows = 128, kTileColumns = 128, kStepBytes = 128, kSlices = 2, kStages = 3;
-    static constexpr u32 kStageBytes = (kTileRows + kTileColumns) * kStepBytes;
+    static constexpr u32 kStageBytes = (kTileRows + kTileColumns) * kStepBytes, kCopyParts = 1;
 
     struct Fragments {
         double a[4][4], b[4][2];
@@ -22,7 +22,7 @@ struct Fp64Math {
     // Half a warp reads 32 bytes from each of four rows, and these then cover all 32 banks.
     static DEVICE u32 swizzle(u32 row) { return row % 4 * 2; }
 
-    static DEVICE void copy(u32 stage, const u8* a, const u8* b, u32 pitch) {
+    static DEVICE void copy(u32, u32 stage, const u8* a, const u8* b, u32 pitch) {
         copy_rows<kTileRows, kStepBytes>(stage, a, pitch, swizzle);
         copy_rows<kTileColumns, kStepBytes>(stage + kTileRows * kStepBytes, b, pitch, swizzle);
     }

@@ -52,21 +52,22 @@ template <class Math> DEVICE void multiply_tile(Math& math, const u8* a, const u
     const u32 steps = pitch / Math::kStepBytes;
     u32 written = 0, read = 0;
     const auto advance = [](u32& offset) { offset = offset == (Math::kStages - 1) * Math::kStageBytes ? 0 : offset + Math::kStageBytes; };
-    // An empty group past the end keeps the count of groups in flight the same.
-    const auto copy_step = [&](u32 step) {
-        if (step < steps) {
-            const u32 byte = step * Math::kStepBytes;
-            Math::copy(shared_address(staged_shared) + written, a + byte, b + byte, pitch);
+    // Past the end the last step is copied again, which keeps the loop free of branches.
+    const auto copy_part = [&](u32 step, u32 part) {
+        const u32 byte = min(step, steps - 1) * Math::kStepBytes;
+        Math::copy(part, shared_address(staged_shared) + written, a + byte, b + byte, pitch);
+        if (part == Math::kCopyParts - 1) {
+            asm volatile("cp.async.commit_group;");
+            advance(written);
         }
-        asm volatile("cp.async.commit_group;");
-        advance(written);
     };
     const auto await_step = [] {
         asm volatile("cp.async.wait_group %0;" ::"n"(Math::kStages - 2) : "memory");
         __syncthreads();
     };
 
-    UNROLL for (u32 step = 0; step < Math::kStages - 1; ++step) copy_step(step);
+    UNROLL for (u32 step = 0; step < Math::kStages - 1; ++step)
+        UNROLL for (u32 part = 0; part < Math::kCopyParts; ++part) copy_part(step, part);
     await_step();
     typename Math::Fragments fragments[2];
     Math::load(fragments[0], staged_shared, 0);
@@ -79,14 +80,16 @@ template <class Math> DEVICE void multiply_tile(Math& math, const u8* a, const u
             }
             Math::load(fragments[(slice + 1) % 2], staged_shared + read, (slice + 1) % Math::kSlices);
             math.multiply(fragments[slice % 2]);
-            if (slice == 0) copy_step(step + Math::kStages - 1);
+            // A burst of copies would fill the queue that the loads need too.
+            if (slice < Math::kCopyParts) copy_part(step + Math::kStages - 1, slice);
         }
     }
+    asm volatile("cp.async.wait_all;" ::: "memory");
     __syncthreads();
 }
 
 template <class Math> DEVICE void gemm(const GemmArgs& args) {
-    static_assert(Math::kStages * Math::kStageBytes <= 99 * 1024 && Math::kSlices % 2 == 0);
+    static_assert(Math::kStages * Math::kStageBytes <= 99 * 1024 && Math::kSlices % 2 == 0 && Math::kCopyParts < Math::kSlices);
     const Matrices& p = args.matrices;
     const u32 rows = p.m / Math::kTileRows, columns = p.n / Math::kTileColumns;
     for (u32 index = (blockIdx.x + args.rotation) % gridDim.x; index < rows * columns * p.batch; index += gridDim.x) {

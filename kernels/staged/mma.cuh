@@ -26,7 +26,7 @@ MMA(E5m2, "k32.row.col.f32.e5m2.e5m2.f32", "+f")
 template <class T> struct TensorMath {
     using Out = typename T::Out;
     static constexpr u32 kTileRows = 128, kTileColumns = 256, kStepBytes = 64, kSlices = 2, kStages = 4;
-    static constexpr u32 kStageBytes = (kTileRows + kTileColumns) * kStepBytes;
+    static constexpr u32 kStageBytes = (kTileRows + kTileColumns) * kStepBytes, kCopyParts = 1;
 
     struct Fragments {
         u32 a[4][4], b[4][4];
@@ -40,7 +40,7 @@ template <class T> struct TensorMath {
     // Eight rows of one chunk then cover all 32 banks.
     static DEVICE u32 swizzle(u32 row) { return row / 2 % 4; }
 
-    static DEVICE void copy(u32 stage, const u8* a, const u8* b, u32 pitch) {
+    static DEVICE void copy(u32, u32 stage, const u8* a, const u8* b, u32 pitch) {
         copy_rows<kTileRows, kStepBytes>(stage, a, pitch, swizzle);
         copy_rows<kTileColumns, kStepBytes>(stage + kTileRows * kStepBytes, b, pitch, swizzle);
     }

@@ -70,14 +70,9 @@ pub fn judge_proof(proof: &Proof, gpu: &str, out: &mut Judgement) {
     let mut findings = judge_audit(&proof.audit, &work, proof.family != Family::Split, gpu);
     if let (Some(accuracy), true) = (&proof.accuracy, findings.is_empty()) {
         if accuracy.is_right() {
-            let problem = &proof.problem;
-            let name = format!(
-                "{} ({:?} inputs, {} kernel, seed {:x})",
-                problem.name(),
-                problem.inputs,
-                proof.family,
-                problem.seed
-            );
+            let Proof { problem, design: [architecture, sms], .. } = proof;
+            let (inputs, seed) = (problem.inputs, problem.seed);
+            let name = format!("{} ({inputs:?} inputs, seed {seed:x}, {sms} SMs of sm_{architecture})", problem.name());
             out.answers.push(Answer { name, part: gpu.to_owned(), digest: format!("{:016x}", proof.digest) });
         } else {
             findings.push(Finding::new(Code::WrongAnswer, gpu, describe(accuracy, &work)).about(&work));

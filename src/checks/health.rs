@@ -36,6 +36,11 @@ pub fn expected_link(identity: &Identity, expected: &Expected) -> Option<Link> {
     })
 }
 
+pub fn xids_unheard(gpu: &str) -> Finding {
+    Finding::new(Code::Unreadable, gpu, "Xids can be read neither from NVML's events nor from the kernel log.")
+        .about("xids")
+}
+
 fn growth(before: Option<u64>, after: Option<u64>) -> u64 {
     after.zip(before).map_or(0, |(after, before)| after.saturating_sub(before))
 }

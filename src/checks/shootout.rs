@@ -1,6 +1,6 @@
 //! `bench gemm`: our kernels and the node's cuBLASLt, taking turns on one GPU with the same data.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -57,29 +57,27 @@ impl Job {
     pub fn seconds_each(&self) -> f64 {
         let kernels = self.families.len().max(1) * (1 + self.rivals.len());
         let contenders = kernels * (1 + usize::from(self.unchecked)) + usize::from(self.baseline);
-        self.seconds + contenders as f64 * (self.seconds * f64::from(self.rounds) + self.rest_seconds)
+        2.0 * self.seconds + contenders as f64 * (self.seconds * f64::from(self.rounds) + self.rest_seconds)
     }
 }
 
 fn choose_algorithm(device: &dyn Device, product: &mut Product, seconds: f64) -> Result<()> {
     // Warm first, or the first candidate would be timed on a GPU that its power limit has not slowed yet.
     sustain(device, product, 4.0 * seconds)?;
-    let mut best = (0, 0.0);
-    for candidate in 0..product.algorithms.len() {
+    // Up and then down the list, so that a drift of the clock favours no candidate.
+    let mut rates = vec![0.0; product.algorithms.len()];
+    for candidate in (0..rates.len()).chain((0..rates.len()).rev()) {
         product.chosen = candidate;
-        let rate = sustain(device, product, seconds)?.sustained(1.0).value;
-        if rate > best.1 {
-            best = (candidate, rate);
-        }
+        rates[candidate] += sustain(device, product, seconds)?.sustained(1.0).value;
     }
-    product.chosen = best.0;
+    product.chosen = (0..rates.len()).max_by(|&a, &b| rates[a].total_cmp(&rates[b])).unwrap_or(0);
     Ok(())
 }
 
 /// A module of kernels, with what is added to their names.
 type Build = (String, Box<dyn Device>);
 
-fn open_rival(path: &PathBuf) -> Result<Build> {
+fn open_rival(path: &Path) -> Result<Build> {
     let about = |problem: String| Error::new(Cause::Environment, format!("{}: {problem}", path.display()));
     let module = std::fs::read(path).map_err(|error| about(error.to_string()))?;
     let device = Cuda::open(&module).map_err(|error| about(error.message))?;
@@ -153,7 +151,8 @@ fn compete(builds: &[Build], job: &Job, problem: Problem, library: Option<&Cubla
 
 pub fn measure(job: &Job, context: &Context) -> Result<()> {
     let own = (context.open)().map(|device| (String::new(), device));
-    let builds = [own].into_iter().chain(job.rivals.iter().map(open_rival)).collect::<Result<Vec<Build>>>()?;
+    let builds =
+        [own].into_iter().chain(job.rivals.iter().map(|path| open_rival(path))).collect::<Result<Vec<Build>>>()?;
     let device = &*builds[0].1;
     let library = job.baseline.then(|| CublasLt::open(device, job.library.as_deref())).transpose()?;
     job.problems.iter().try_for_each(|&problem| {

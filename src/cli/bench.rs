@@ -72,7 +72,7 @@ fn factor(text: &str) -> Result<f64, String> {
 
 impl Target {
     fn request(&self) -> Request {
-        Request { root: self.root.clone(), seed: fresh_seed(), ..Request::default() }
+        Request { root: self.root.clone(), seed: fresh_seed(), keeps_environment: true, ..Request::default() }
     }
 
     /// Surveys the node, and finds the GPU.

@@ -4,6 +4,7 @@ use super::run::Options;
 use super::text::{finding, row, say, table};
 use super::{Exit, Failure};
 use crate::checks::{self, Needs, detect, health};
+use crate::node::KernelLog;
 use crate::report::keys::Signer;
 use crate::report::span;
 use crate::run::Site;
@@ -40,7 +41,12 @@ pub fn run(options: &Options) -> Result<Exit, Failure> {
     say(&format!("\nThe {} suite would take about {}.", request.suite.name(), span(seconds.ceil())));
     request.departures().iter().for_each(|departure| say(&format!("Departure from the suite: {departure}.")));
 
-    let findings = survey.map(|survey| site.judge(&survey, &request).findings).unwrap_or_default();
+    let mut findings = survey.as_ref().map(|survey| site.judge(survey, &request).findings).unwrap_or_default();
+    if KernelLog::follow(&site.root).is_none() {
+        let gpus = survey.iter().flat_map(|survey| &survey.gpus);
+        let unheard = gpus.filter(|gpu| gpu.identity().is_some_and(|identity| !identity.has_xid_events));
+        findings.extend(unheard.map(|gpu| health::xids_unheard(&gpu.part())));
+    }
     findings.iter().for_each(|found| say(&finding(found, &found.part)));
     Ok(findings.iter().map(|found| Exit::of_effect(found.effect)).fold(Exit::Pass, Exit::worse))
 }

@@ -31,6 +31,7 @@ pub struct Identity {
     /// The best link of this GPU in this slot, and the generation that the GPU alone could reach.
     pub best_link: Option<Link>,
     pub gpu_generation: Option<u32>,
+    pub has_xid_events: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -217,6 +218,7 @@ impl<'m> ManagedGpu<'m> {
             shutdown_celsius: device.temperature_threshold(TemperatureThreshold::Shutdown).ok(),
             best_link: best_link.map(|(generation, width)| Link { generation, width }),
             gpu_generation: gpu_generation.ok(),
+            has_xid_events: self.xid_events().is_some(),
         })
     }
 

@@ -1,7 +1,7 @@
 //! Ed25519 keys in OpenSSH's formats: making them, signing with them, and lists of the trusted ones.
 
 use std::fs::{self, OpenOptions};
-use std::io::Write;
+use std::io::{Read, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
@@ -29,7 +29,11 @@ fn read_text(path: &Path) -> Result<String, Error> {
 
 pub fn random_bytes<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];
-    getrandom::fill(&mut bytes).expect("the kernel gives random bytes");
+    // The call works where there is no /dev, and the device where the kernel is older than 3.17.
+    if rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()) != Ok(N) {
+        let device = fs::File::open("/dev/urandom");
+        device.and_then(|mut device| device.read_exact(&mut bytes)).expect("the kernel gives random bytes");
+    }
     bytes
 }
 

@@ -1,5 +1,6 @@
 //! Starts worker processes, from memory where the kernel allows it, in an environment made from scratch.
 
+use std::ffi::OsString;
 use std::fs::{File, Permissions};
 use std::io::{self, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -35,7 +36,8 @@ impl Process {
 pub struct Launcher {
     /// An open file with no name, or the reason why there is none. Nothing is left to clean up, even after SIGKILL.
     program: Result<File, String>,
-    library_path: std::ffi::OsString,
+    library_path: OsString,
+    inherited: Vec<(OsString, OsString)>,
 }
 
 fn descriptor_path(file: &File) -> String {
@@ -90,7 +92,7 @@ fn place(program: &[u8], work_dir: Option<&Path>) -> Result<File, String> {
 
 impl Launcher {
     /// `worker` is the program from the image, or `None` to start this program again.
-    pub fn new(worker: Option<&[u8]>, work_dir: Option<&Path>) -> Self {
+    pub fn new(worker: Option<&[u8]>, work_dir: Option<&Path>, inherit: bool) -> Self {
         let program = match worker {
             Some(program) => place(program, work_dir),
             None => File::open("/proc/self/exe").map_err(|error| format!("/proc/self/exe: {error}")),
@@ -100,7 +102,8 @@ impl Launcher {
         let inherited = std::env::split_paths(&inherited)
             .filter(|folder| !folder.as_os_str().is_empty() && !folder.ends_with("stubs"));
         let known = DRIVER_FOLDERS.map(PathBuf::from).into_iter().filter(|folder| folder.join("libcuda.so.1").exists());
-        Self { program, library_path: std::env::join_paths(inherited.chain(known)).unwrap_or_default() }
+        let library_path = std::env::join_paths(inherited.chain(known)).unwrap_or_default();
+        Self { program, library_path, inherited: std::env::vars_os().filter(|_| inherit).collect() }
     }
 
     /// Starts a worker to which CUDA shows only the GPU with `uuid`.
@@ -113,6 +116,7 @@ impl Launcher {
                 .arg0("qualify")
                 .arg("worker")
                 .env_clear()
+                .envs(self.inherited.iter().cloned())
                 .env("LD_LIBRARY_PATH", &self.library_path)
                 .env("CUDA_VISIBLE_DEVICES", uuid.unwrap_or_default())
                 // The driver would otherwise keep compiled PTX in the user's home.

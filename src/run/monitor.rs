@@ -9,10 +9,9 @@ use super::telemetry::Telemetry;
 use crate::checks::Judgement;
 use crate::checks::detect::Survey;
 use crate::checks::failure::Failure;
-use crate::checks::health::Tracker;
+use crate::checks::health::{Tracker, xids_unheard};
 use crate::node::{KernelLog, PciAddress};
 use crate::profile::Expected;
-use crate::report::{Code, Finding};
 
 struct Watched {
     pci: PciAddress,
@@ -120,8 +119,7 @@ impl Monitor {
     /// Silence about Xids means something only if they could have been heard.
     pub fn judge_evidence(&self) -> Vec<Judgement> {
         let log_is_whole = self.log.as_ref().is_some_and(|log| !log.has_gap);
-        let message = "Xids could be read neither from NVML's events nor from the kernel log.";
         let unheard = self.gpus.values().filter(|gpu| !gpu.has_events && !log_is_whole);
-        unheard.map(|gpu| Finding::new(Code::Unreadable, &gpu.part, message).about("xids").into()).collect()
+        unheard.map(|gpu| xids_unheard(&gpu.part).into()).collect()
     }
 }

@@ -53,7 +53,11 @@ impl Site {
         Ok(Self {
             models: Models::load(&payload.topology)?,
             root: Root::new(request.root.as_deref()),
-            crew: Crew::new(Launcher::new(payload.worker.as_deref(), request.work_dir.as_deref())),
+            crew: Crew::new(Launcher::new(
+                payload.worker.as_deref(),
+                request.work_dir.as_deref(),
+                request.keeps_environment,
+            )),
             patience: Duration::from_secs(patience.into()),
             signal: Arc::default(),
             module: None,

@@ -62,6 +62,8 @@ pub struct Request {
     pub challenge: Option<String>,
     pub root: Option<PathBuf>,
     pub work_dir: Option<PathBuf>,
+    /// Lets a profiler or a sanitizer reach the workers. Never set for a run that is signed.
+    pub keeps_environment: bool,
     pub plant: bool,
     pub seed: u64,
 }

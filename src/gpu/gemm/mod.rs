@@ -21,8 +21,8 @@ use super::{Buffer, Device, Kernel, Place, Result};
 
 /// Of every kernel's block, the warps that store.
 const STORING_WARPS: u32 = 8;
-/// `Exchange::kBytes` in kernels/hopper/split.cuh.
-const EXCHANGE_BYTES: u64 = 128 + (128 << 10);
+/// Of one `Exchange` in kernels/hopper/split.cuh.
+const EXCHANGE_BYTES: u64 = 64 << 10;
 const VOTING_LAUNCHES: std::ops::RangeInclusive<usize> = 3..=10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
@@ -50,7 +50,9 @@ pub struct Proof {
     pub audit: Audit,
     /// Absent while the GEMM is still running.
     pub accuracy: Option<Accuracy>,
-    /// Of the whole output. GPUs of one architecture must agree on it.
+    /// The architecture and the size of the grid, which settle the order of the sums.
+    pub design: [u32; 2],
+    /// Of the whole output. GPUs of one design must agree on it.
     pub digest: u64,
 }
 
@@ -189,7 +191,8 @@ impl<'d> Gemm<'d> {
     /// What the digests have shown so far.
     pub fn proof_so_far(&self) -> Proof {
         let digest = self.right.iter().flatten().fold(0, |digest, &word| mix(digest ^ word));
-        Proof { problem: self.operands.problem, family: self.family, audit: self.audit.clone(), accuracy: None, digest }
+        let (problem, design) = (self.operands.problem, [self.device.properties().architecture, self.blocks]);
+        Proof { problem, family: self.family, audit: self.audit.clone(), accuracy: None, design, digest }
     }
 
     /// Makes one more launch into a poisoned output, and verifies every element of it.

@@ -170,7 +170,9 @@ impl Problem {
 
     /// How far rounding can take a right answer, when K is summed in `slices` independent parts.
     pub fn tolerance(&self, slices: u32) -> Tolerance {
-        if self.inputs == Inputs::Exact || self.data_type == DataType::Int8 {
+        // Beyond this, a sum can outgrow the 10 bits that a split-K kernel is sure to pass on.
+        let outgrown = self.data_type.is_fp8() && self.shape.k > 1 << 18;
+        if self.inputs == Inputs::Exact && !outgrown || self.data_type == DataType::Int8 {
             return Tolerance { absolute: 0.0, relative: 0.0 };
         }
         let k = f64::from(self.shape.k);
