@@ -11,12 +11,19 @@
 class Digest {
     const Fault& fault;
     const u64 records;
-    const u32 index;
+    u32 index;
     bool faulty;
-    u64 sum[2] = {0, 0};
+    u64 sum[2];
 
   public:
-    DEVICE Digest(const Fault& fault, u32 tile, u64 records, u32 index) : fault(fault), records(records), index(index) {
+    DEVICE Digest(const Fault& fault, u32 tile, u64 records, u32 index) : fault(fault), records(records) {
+        begin(tile, index);
+    }
+
+    // `tile` is what a fault is aimed at, and `record` where the digest goes.
+    DEVICE void begin(u32 tile, u32 record) {
+        index = record;
+        sum[0] = sum[1] = 0;
         faulty = (fault.flip | fault.set) && (fault.tile == kAny || fault.tile == tile) &&
                  (fault.sm == kAny || fault.sm == sm_id());
     }
@@ -27,8 +34,8 @@ class Digest {
         if (__builtin_expect(faulty, 0)) {
             UNROLL for (int i = 0; i < kWords; ++i) {
                 const uint2 place = locate(i);
-                if (place.x == fault.row && place.y == fault.word)
-                    words[i] = (words[i] | fault.set) ^ fault.flip;
+                const u32 hit = -static_cast<u32>((place.x == fault.row) & (place.y == fault.word));
+                words[i] = (words[i] | fault.set & hit) ^ fault.flip & hit;
             }
         }
         if (!records) return;

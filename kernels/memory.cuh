@@ -12,19 +12,28 @@ template <u32 kBlockThreads, u32 kThreadVectors> struct Shape {
     static constexpr u32 kThreads = kBlockThreads, kVectors = kThreadVectors, kBytes = kThreads * kVectors * 16;
 };
 
-using ReadShape = Shape<256, 4>;
+using ReadShape = Shape<256, 8>;
+using ReplaceShape = Shape<256, 4>;
 using WriteShape = Shape<256, 2>;
 using CopyShape = Shape<128, 1>;
 using LinkShape = Shape<256, 2>;
 
-template <u32 kKind> DEVICE u64 pattern_word(const Pattern& pattern, u64 offset) {
-    const u64 address = pattern.origin + offset;
-    if constexpr (kKind == kAddress) return address ^ pattern.invert;
-    if constexpr (kKind == kConstant) return pattern.value ^ pattern.invert;
-    if constexpr (kKind == kWalking) return 1ull << (address / 8 + pattern.value) % 64 ^ pattern.invert;
-    // One round of mixing: a second would make the sweep wait for arithmetic.
-    const u64 x = (address + pattern.value) * kGoldenRatio;
-    return (x ^ x >> 32) * 0xbf58476d1ce4e5b9ull ^ pattern.invert;
+// Arithmetic is kept to a minimum: on an H200 these sweeps run close to the power limit, and slow down at it.
+template <u32 kKind> DEVICE ulonglong2 pattern_vector(const Pattern& pattern, u64 piece, u32 within) {
+    const u64 address = pattern.origin + piece + within;
+    u64 x = pattern.value, y = pattern.value;
+    if constexpr (kKind == kAddress) {
+        x = address;
+        y = address + 8;
+    } else if constexpr (kKind == kWalking) {
+        x = 1ull << (address / 8 + pattern.value) % 64;
+        y = x << 1 | x >> 63;
+    } else if constexpr (kKind == kRandom) {
+        const u64 spread = (pattern.origin + pattern.value + piece) * kGoldenRatio + within * kGoldenRatio;
+        x = (spread ^ spread >> 32) * 0xbf58476d1ce4e5b9ull;
+        y = (x << 32 | x >> 32) ^ spread;
+    }
+    return make_ulonglong2(x ^ pattern.invert, y ^ pattern.invert);
 }
 
 // The reread tells a bad read from a bad stored value.
@@ -32,30 +41,42 @@ __device__ __noinline__ void report(Ledger* ledger, u64 address, u64 expected, u
     if (actual != expected) record_mismatch(ledger, {address, expected, actual, __ldcv(reinterpret_cast<u64*>(address))});
 }
 
-template <class S, bool kCheck, bool kWrite, u32 kKind> DEVICE void sweep_piece(const SweepArgs& args) {
-    const u64 piece = static_cast<u64>(args.descending ? gridDim.x - 1 - blockIdx.x : blockIdx.x) * S::kBytes;
-    const auto offset = [&](u32 i) { return piece + (i * S::kThreads + threadIdx.x) * 16; };
-    const auto vector = [&](u32 i) { return reinterpret_cast<ulonglong2*>(args.base + offset(i)); };
+// Takes kVectors vectors for each thread, from `first` bytes into a piece.
+template <class S, bool kCheck, bool kWrite, u32 kKind, u32 kVectors>
+DEVICE void sweep_vectors(const SweepArgs& args, u64 piece, u32 first) {
+    ulonglong2* const vectors = reinterpret_cast<ulonglong2*>(args.base + piece + first);
+    const auto value = [&](const Pattern& pattern, u32 i) {
+        return pattern_vector<kKind>(pattern, piece + i * S::kThreads * 16, first);
+    };
     if constexpr (kCheck) {
-        Ledger* ledger = reinterpret_cast<Ledger*>(args.ledger);
-        ulonglong2 found[S::kVectors];
-        UNROLL for (u32 i = 0; i < S::kVectors; ++i)
-            if (offset(i) < args.bytes) found[i] = __ldcg(vector(i));
-        UNROLL for (u32 i = 0; i < S::kVectors; ++i) {
-            const u64 x = pattern_word<kKind>(args.expect, offset(i)), y = pattern_word<kKind>(args.expect, offset(i) + 8);
-            if (offset(i) < args.bytes && (found[i].x != x || found[i].y != y)) {
-                report(ledger, args.base + offset(i), x, found[i].x);
-                report(ledger, args.base + offset(i) + 8, y, found[i].y);
+        ulonglong2 found[kVectors];
+        u64 difference = 0;
+        UNROLL for (u32 i = 0; i < kVectors; ++i) found[i] = __ldcg(vectors + i * S::kThreads);
+        UNROLL for (u32 i = 0; i < kVectors; ++i)
+            difference |= found[i].x ^ value(args.expect, i).x | found[i].y ^ value(args.expect, i).y;
+        if (__builtin_expect(difference != 0, 0)) {
+            UNROLL for (u32 i = 0; i < kVectors; ++i) {
+                const u64 address = reinterpret_cast<u64>(vectors + i * S::kThreads);
+                report(reinterpret_cast<Ledger*>(args.ledger), address, value(args.expect, i).x, found[i].x);
+                report(reinterpret_cast<Ledger*>(args.ledger), address + 8, value(args.expect, i).y, found[i].y);
             }
         }
-        if (threadIdx.x == 0) record_progress(ledger, min(args.bytes - piece, static_cast<u64>(S::kBytes)));
     }
     if constexpr (kWrite) {
-        UNROLL for (u32 i = 0; i < S::kVectors; ++i)
-            if (offset(i) < args.bytes)
-                __stcg(vector(i), make_ulonglong2(pattern_word<kKind>(args.write, offset(i)),
-                                                  pattern_word<kKind>(args.write, offset(i) + 8)));
+        UNROLL for (u32 i = 0; i < kVectors; ++i) __stcg(vectors + i * S::kThreads, value(args.write, i));
     }
+}
+
+template <class S, bool kCheck, bool kWrite, u32 kKind> DEVICE void sweep_piece(const SweepArgs& args) {
+    const u64 piece = static_cast<u64>(args.descending ? gridDim.x - 1 - blockIdx.x : blockIdx.x) * S::kBytes;
+    const u32 bytes = min(args.bytes - piece, static_cast<u64>(S::kBytes));
+    if (bytes == S::kBytes) {
+        sweep_vectors<S, kCheck, kWrite, kKind, S::kVectors>(args, piece, threadIdx.x * 16);
+    } else {
+        _Pragma("unroll 1") for (u32 first = threadIdx.x * 16; first < bytes; first += S::kThreads * 16)
+            sweep_vectors<S, kCheck, kWrite, kKind, 1>(args, piece, first);
+    }
+    if (kCheck && threadIdx.x == 0) record_progress(reinterpret_cast<Ledger*>(args.ledger), bytes);
 }
 
 template <class S, bool kCheck, bool kWrite> DEVICE void sweep(const SweepArgs& args) {

@@ -56,7 +56,7 @@ HOPPER_KERNEL(gemm_split_e4m3, hopper::split_gemm<E4m3>, hopper::kPieceColumns, 
 
 MEMORY_KERNEL(memory_write, SweepArgs, WriteShape, memory::sweep<memory::WriteShape, false, true>)
 MEMORY_KERNEL(memory_check, SweepArgs, ReadShape, memory::sweep<memory::ReadShape, true, false>)
-MEMORY_KERNEL(memory_check_write, SweepArgs, ReadShape, memory::sweep<memory::ReadShape, true, true>)
+MEMORY_KERNEL(memory_check_write, SweepArgs, ReplaceShape, memory::sweep<memory::ReplaceShape, true, true>)
 MEMORY_KERNEL(memory_copy, CopyArgs, CopyShape, memory::copy<memory::CopyShape>)
 MEMORY_KERNEL(link_copy, CopyArgs, LinkShape, memory::strided_copy<memory::LinkShape>)
 

@@ -32,23 +32,18 @@ DEVICE void tma_load(u32 to, const TensorMap& map, u32 byte, u32 row, u32 barrie
                  " [%0], [%1, {%2, %3}], [%4];" ::"r"(to), "l"(&map), "r"(byte), "r"(row), "r"(barrier) : "memory");
 }
 
-DEVICE u64 evict_normally() {
-    u64 policy;
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
-    return policy;
-}
-
 DEVICE u64 evict_first() {
     u64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
     return policy;
 }
 
-// Writes to the same address, and signals the same barrier, in both blocks of a pair.
-DEVICE void tma_load_pair(u32 to, const TensorMap& map, u32 byte, u32 row, u32 barrier, u64 policy) {
+// Writes to the same address, and signals the same barrier, in both blocks of a pair. What comes this way is
+// the first to leave L2, which keeps there what is used again: the band of A, and a split-K kernel's sums.
+DEVICE void tma_load_pair(u32 to, const TensorMap& map, u32 byte, u32 row, u32 barrier) {
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
                  ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5, %6;" ::"r"(to), "l"(&map), "r"(byte), "r"(row),
-                 "r"(barrier), "h"(static_cast<u16>(3)), "l"(policy) : "memory");
+                 "r"(barrier), "h"(static_cast<u16>(3)), "l"(evict_first()) : "memory");
 }
 
 // The output is not read again, so it is the first to leave L2.

@@ -32,6 +32,19 @@ class Pipeline {
         if (lane_id() < kCluster) barrier_arrive_at(freed(at), lane_id());
     }
 
+    // One group of instructions stays in flight, so the tensor cores do not wait between steps.
+    template <class T> DEVICE void multiply_step(typename T::Sum (&sums)[kSums], u32 warp, u32 step) {
+        const u64 a = operand_descriptor(stage() + warp / 4 * 64 * kStepBytes);
+        const u64 b = operand_descriptor(stage() + kLoadBytes);
+        barrier_wait(filled(turn), parity());
+        wgmma_begin();
+        UNROLL for (u32 k = 0; k < kStepBytes / 32; ++k) wgmma(T{}, sums, a + 2 * k, b + 2 * k, step | k);
+        wgmma_commit();
+        wgmma_wait<1>();
+        if (step > 0) release(turn - 1);
+        ++turn;
+    }
+
   public:
     u32 base;
 
@@ -55,13 +68,12 @@ class Pipeline {
     static DEVICE void become_multiplier() { asm volatile("setmaxnreg.inc.sync.aligned.u32 232;"); }
 
     // One step of K, for the loading thread.
-    DEVICE void load(const GemmArgs& args, u32 a_row, u32 b_row, u32 step, u64 b_policy) {
+    DEVICE void load(const GemmArgs& args, u32 a_row, u32 b_row, u32 step) {
         const u32 rank = blockIdx.x % kCluster, byte = step * kStepBytes;
         barrier_wait(freed(turn), parity() ^ 1);
         barrier_expect(filled(turn), kStageBytes);
         tma_load(stage(), args.a_map, byte, a_row, filled(turn));
-        tma_load_pair(stage() + (1 + rank) * kLoadBytes, args.b_map, byte, b_row + rank * kLoadRows, filled(turn),
-                      b_policy);
+        tma_load_pair(stage() + (1 + rank) * kLoadBytes, args.b_map, byte, b_row + rank * kLoadRows, filled(turn));
         ++turn;
     }
 
@@ -70,18 +82,14 @@ class Pipeline {
         for (u32 left = kStages; left > 0; --left, ++turn) barrier_wait(freed(turn), parity() ^ 1);
     }
 
-    // One group of instructions stays in flight, so the tensor cores do not wait between steps.
-    template <class T> DEVICE void multiply(typename T::Sum (&sums)[kSums], u32 warp, u32 steps) {
-        for (u32 step = 0; step < steps; ++step, ++turn) {
-            const u64 a = operand_descriptor(stage() + warp / 4 * 64 * kStepBytes);
-            const u64 b = operand_descriptor(stage() + kLoadBytes);
-            barrier_wait(filled(turn), parity());
-            wgmma_begin();
-            UNROLL for (u32 k = 0; k < kStepBytes / 32; ++k) wgmma(T{}, sums, a + 2 * k, b + 2 * k, step | k);
-            wgmma_commit();
-            wgmma_wait<1>();
-            if (step > 0) release(turn - 1);
+    // `meanwhile(i)` is called for each i below kChores, with the tensor cores busy on step i.
+    template <class T, int kChores, class Chore>
+    DEVICE void multiply(typename T::Sum (&sums)[kSums], u32 warp, u32 steps, Chore meanwhile) {
+        UNROLL for (int step = 0; step < kChores; ++step) {
+            if (step < steps) multiply_step<T>(sums, warp, step);
+            meanwhile(step);
         }
+        for (u32 step = kChores; step < steps; ++step) multiply_step<T>(sums, warp, step);
         wgmma_wait<0>();
         release(turn - 1);
         UNROLL for (int i = 0; i < kSums; ++i) pin(sums[i]);

@@ -114,9 +114,7 @@ template <class T> DEVICE void split_gemm(const GemmArgs& args) {
             for (u32 pair = cluster % groups; pair < pairs; pair += groups) {
                 const TilePlace tile = place(pair);
                 const u32 b_row = tile.matrix * p.n + tile.column * kTileColumns;
-                // B would otherwise push the exchange out of L2.
-                for (u32 step = first_step; step < end_step; ++step)
-                    pipeline.load(args, tile.row * kTileRows, b_row, step, evict_first());
+                for (u32 step = first_step; step < end_step; ++step) pipeline.load(args, tile.row * kTileRows, b_row, step);
             }
             pipeline.drain();
         }
@@ -130,7 +128,7 @@ template <class T> DEVICE void split_gemm(const GemmArgs& args) {
             const PieceScales scales(p, row, tile.matrix * p.n + column);
 
             float sums[kSums] = {}, total[kPieceSums] = {};
-            pipeline.multiply<T>(sums, warp, end_step - first_step);
+            pipeline.multiply<T, 1>(sums, warp, end_step - first_step, [](int) {});
             Exchange(args, index * kMathWarps + warp, slice).add_slices(sums, total);
 
             u32 words[kPieceSums / 2];
