@@ -27,8 +27,10 @@ struct Reading {
     integrity: Integrity,
 }
 
+/// An H200's power controller cuts the clocks about 0.7 s into this load, and has let go by 1.3 s.
+/// The quick suite is done before that, and the others measure after it.
 fn seconds(settings: &Settings) -> f64 {
-    settings.seconds(0.15, 0.6)
+    settings.seconds(0.15, 1.5)
 }
 
 fn measure(settings: &Settings, context: &Context) -> Result<()> {

@@ -17,10 +17,16 @@ pub struct Model {
     /// Where the floors come from, and how many cards were measured for them.
     pub source: String,
     pub cards: u32,
-    pub floors: Floors,
+    /// The speeds of a typical card, and the share of them that every card must reach.
+    pub typical: Floors,
+    least_share: f64,
 }
 
 impl Model {
+    pub fn floor(&self, check: &str, metric: &str) -> Option<f64> {
+        Some(self.least_share * self.typical.get(check)?.get(metric)?)
+    }
+
     pub fn is_calibrated(&self) -> bool {
         self.pci_id.is_some()
     }

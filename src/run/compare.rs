@@ -156,6 +156,23 @@ mod tests {
     }
 
     #[test]
+    #[cfg(feature = "builtin")]
+    fn a_hopper_card_ten_percent_slow_in_any_one_speed_fails_alone() {
+        let models =
+            crate::profile::Models::load(&crate::image::Payload::built_in(String::new()).unwrap().topology).unwrap();
+        for model in ["10de:2330", "10de:2335"].map(|id| models.find(id, Some(700))) {
+            assert_eq!(model.typical.values().flatten().count(), 13, "{}", model.name);
+            for (check, speeds) in &model.typical {
+                for (name, typical) in speeds {
+                    let at = |share: f64| blamed(&[("b", name, share * typical)], model.floor(check, name), &[]);
+                    assert_eq!((at(0.90), at(0.93)), (vec!["slow b".to_owned()], vec![]), "{name}");
+                }
+            }
+        }
+        assert!(!models.find("10de:2330", Some(500)).is_calibrated());
+    }
+
+    #[test]
     fn a_gpu_is_held_against_its_own_cold_speed() {
         assert_eq!(blamed(&[("b", "x", 100.0), ("b", "x_hot", 80.0)], None, &[]), ["slow-when-hot b"]);
         assert_eq!(blamed(&[("b", "x", 100.0), ("b", "x_hot", 94.0)], None, &[]), [""; 0]);

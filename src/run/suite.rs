@@ -268,7 +268,7 @@ mod tests {
         let payload = crate::image::Payload::built_in(String::new()).unwrap();
         for model in crate::profile::Models::load(&payload.topology).unwrap().all() {
             let mut profile = Profile::default();
-            profile.floors = model.floors.clone();
+            profile.floors = model.typical.clone();
             assert_eq!(Request::default().validate_profile(&profile), Ok(()), "{}", model.name);
         }
     }

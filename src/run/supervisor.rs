@@ -174,16 +174,13 @@ impl<'r> Supervisor<'r> {
             Failure::Garbled(error.to_string()).judge(job.check.id, &job.subject.part, false).into()
         };
         let mut judgement = (job.check.judge)(reading, &job.subject).unwrap_or_else(garbled);
-        let model =
-            job.gpu.filter(|_| !self.request.is_resized()).map(|gpu| &parts::model(gpu, &self.site.models).floors);
+        let model = job.gpu.filter(|_| !self.request.is_resized()).map(|gpu| parts::model(gpu, &self.site.models));
         for metric in &mut judgement.metrics {
             if hot && metric.least_share.is_some() {
                 metric.name += HOT;
             }
-            let listed = [Some(&self.profile.floors), model]
-                .into_iter()
-                .find_map(|floors| floors?.get(job.check.id)?.get(&metric.name));
-            metric.floor = listed.copied().or(metric.floor);
+            let agreed = self.profile.floors.get(job.check.id).and_then(|floors| floors.get(&metric.name)).copied();
+            metric.floor = agreed.or(model.and_then(|model| model.floor(job.check.id, &metric.name))).or(metric.floor);
         }
         judgement
     }
