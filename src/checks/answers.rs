@@ -29,13 +29,12 @@ fn bit_list(bits: u64) -> String {
 /// `in_sm` says whether the SM that made a record is also the one to blame for it.
 fn judge_audit(audit: &Audit, work: &str, in_sm: bool, gpu: &str) -> Vec<Finding> {
     let wrong = |part: &str, message: String| Finding::new(Code::WrongAnswer, part, message).about(work);
-    let of_all = format!("of the {} checked", audit.tiles);
+    let of_all = format!("of the {} results checked", audit.tiles);
     let mut findings = Vec::new();
     if in_sm && audit.wrong.len() <= MOST_SMS_NAMED {
         findings.extend(audit.wrong.iter().map(|(sm, errors)| {
             let (tiles, bits) = (errors.tiles, bit_list(errors.bits));
-            let message =
-                format!("SM {sm} got {tiles} results wrong in {work}, {of_all}. Lowest wrong in each: {bits}.");
+            let message = format!("SM {sm} erred in {work}: in {tiles} {of_all}. Lowest wrong in each: {bits}.");
             wrong(&format!("{gpu}/sm{sm}"), message)
         }));
     } else if !audit.wrong.is_empty() {
@@ -44,11 +43,13 @@ fn judge_audit(audit: &Audit, work: &str, in_sm: bool, gpu: &str) -> Vec<Finding
         let sms = audit.wrong.len();
         findings.push(wrong(
             gpu,
-            format!("{tiles} results were wrong in {work}, {of_all}, on {sms} SMs. Lowest wrong in each: {bits}."),
+            format!(
+                "There were errors in {work}: in {tiles} {of_all}, on {sms} of the SMs. Lowest wrong in each: {bits}."
+            ),
         ));
     }
     if audit.unfinished > 0 && findings.is_empty() {
-        findings.push(wrong(gpu, format!("{} results of {work} were never finished, {of_all}.", audit.unfinished)));
+        findings.push(wrong(gpu, format!("In {work}, {} {of_all} were never finished.", audit.unfinished)));
     }
     findings
 }
@@ -59,7 +60,7 @@ fn describe(accuracy: &Accuracy, work: &str) -> String {
     };
     let (expected, actual) = (f64::from_bits(first.expected), f64::from_bits(first.actual));
     format!(
-        "{} elements of {work} differ from the independent answer. Row {}, column {} is {actual:e} and should be {expected:e}.",
+        "{} elements of {work} differ from the independent answer. Row {}, column {} is {actual:?} and should be {expected:?}.",
         accuracy.wrong, first.row, first.column
     )
 }
@@ -109,7 +110,7 @@ pub fn judge_integrity(integrity: &Integrity, code: Code, gpu: &str, out: &mut J
         };
         let (wrong, address, actual, expected) = (integrity.wrong, first.address, first.actual, first.expected);
         let message = format!(
-            "{wrong} words were wrong, in {}. Address {address:#x} held {actual:#018x} and should hold {expected:#018x}. {reread}.",
+            "Wrong words: {wrong}, in {}. Address {address:#x} held {actual:#018x} and should hold {expected:#018x}. {reread}.",
             bit_list(bits)
         );
         out.find(code, gpu, message);

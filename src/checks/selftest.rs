@@ -159,7 +159,7 @@ fn memory_faults(device: &dyn Device, seed: u64) -> Result<Trial> {
         if bit % 2 == 0 { memory.check() } else { memory.replace(pattern.inverted(), true) }?;
         let mut out = Judgement::default();
         judge_reading(memory.reading(false)?, GPU, &mut out);
-        trial.score(&out, Code::MemoryError, GPU, &format!("1 words were wrong, in bit {bit}. Address {address:#x} "));
+        trial.score(&out, Code::MemoryError, GPU, &format!("Wrong words: 1, in bit {bit}. Address {address:#x} "));
     }
     Ok(trial)
 }

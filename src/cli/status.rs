@@ -61,7 +61,10 @@ fn latest_sensors(report: &Report) -> Vec<Vec<String>> {
 fn show(path: &Path, as_json: bool) -> Result<Exit, Failure> {
     let journal = journal::read(path)?;
     let running = journal.is_being_written;
-    let fold = Fold::from_iter(journal.records);
+    let mut fold = Fold::from_iter(journal.records);
+    if fold.ended.is_none() {
+        fold.cut_short();
+    }
     let report = fold.report();
     let (run, stage) = (&report.run, report.stages.last().map_or("its start", |stage| &stage.name));
     let left = (fold.planned_end - run.seconds).max(0.0);

@@ -45,11 +45,11 @@ impl Audit {
         }
         let errors = self.wrong.entry(record.sm).or_insert(SmErrors { first_tile: tile, ..SmErrors::default() });
         errors.tiles += 1;
-        for half in 0..2 {
+        for (half, (actual, right)) in (0..).zip(record.digest.iter().zip(right)) {
             // The weights are odd, so the difference keeps the lowest changed bit of a 32-bit word.
-            let lowest = record.digest[half].wrapping_sub(right[half]).trailing_zeros();
+            let lowest = actual.wrapping_sub(*right).trailing_zeros();
             if lowest < 32 {
-                errors.bits |= 1 << ((32 * half as u32 + lowest) % element_bits);
+                errors.bits |= 1 << ((32 * half + lowest) % element_bits);
             }
         }
     }

@@ -65,7 +65,8 @@ fn shortfall(metric: &Metric, metrics: &[&Metric], parts: &[Part]) -> Option<(Co
 /// program used, whose speeds say nothing.
 pub fn speeds(metrics: &[Metric], parts: &[Part], shared: &[&str]) -> Vec<Finding> {
     let metrics: Vec<&Metric> = metrics.iter().filter(|metric| !shared.contains(&metric.part.as_str())).collect();
-    let mut slow: Vec<(Code, String, Vec<(&str, String)>)> = Vec::new();
+    type Slow<'m> = (Code, String, Vec<(&'m str, String)>);
+    let mut slow: Vec<Slow> = Vec::new();
     for metric in &metrics {
         let Some((code, part, text)) = shortfall(metric, &metrics, parts) else { continue };
         match slow.iter_mut().find(|(old_code, old_part, _)| *old_code == code && *old_part == part) {
@@ -74,7 +75,7 @@ pub fn speeds(metrics: &[Metric], parts: &[Part], shared: &[&str]) -> Vec<Findin
             None => slow.push((code, part, vec![(&metric.name, text)])),
         }
     }
-    let finding = |(code, part, list): (Code, String, Vec<(&str, String)>)| {
+    let finding = |(code, part, list): Slow| {
         let (names, mut texts): (Vec<&str>, Vec<String>) = list.into_iter().unzip();
         if texts.len() > MOST_LISTED {
             texts.splice(MOST_LISTED.., [format!("and {} more", texts.len() - MOST_LISTED)]);

@@ -125,6 +125,11 @@ impl Fold {
         seconds.push(at as f32);
     }
 
+    /// Makes sure that there is no pass, even if every check had ended when the run died.
+    pub fn cut_short(&mut self) {
+        self.checks.last_mut().into_iter().for_each(|check| check.finished = false);
+    }
+
     /// Why a check that has not finished never will.
     fn unfinished(&self) -> Finding {
         let stage = self.stages.last().map_or("its start", |stage| &stage.name);

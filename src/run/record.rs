@@ -153,7 +153,9 @@ pub fn recover(folder: &Path, out: &Path, signer: &Signer) -> Result<Written, Er
         );
         return Err(Error::Usage(format!("{}: {problem}", folder.display())));
     }
-    let mut report = Fold::from_iter(journal.records).report();
+    let mut fold = Fold::from_iter(journal.records);
+    fold.cut_short();
+    let mut report = fold.report();
     let run = &mut report.run;
     run.departures.push(format!("recovered from a journal signed by {journal_signer}"));
     (run.recovered, run.signer, run.one_off_key) = (true, fingerprint(&signer.public()), signer.one_off);

@@ -53,7 +53,7 @@ impl WrongWords {
     fn judge(&self, out: &mut Judgement) {
         if let Some([address, expected, actual]) = self.first {
             let message = format!(
-                "{} words of host memory were wrong. Virtual address {address:#x} held {actual:#018x} and should hold {expected:#018x}.",
+                "Wrong words in host memory: {}. Virtual address {address:#x} held {actual:#018x} and should hold {expected:#018x}.",
                 self.count
             );
             out.find(Code::HostMemoryError, NODE, message);
