@@ -6,6 +6,7 @@ mod checks;
 mod cli;
 mod gpu;
 mod image;
+mod logs;
 mod node;
 mod profile;
 mod report;

@@ -8,6 +8,13 @@ pub fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
     Some(f64::midpoint(values[(values.len() - 1) / 2], upper))
 }
 
+/// The value that occurs most often, and how often. Of several, the greatest.
+pub fn commonest<T: Ord>(values: impl IntoIterator<Item = T>) -> Option<(T, usize)> {
+    let mut counts = std::collections::BTreeMap::new();
+    values.into_iter().for_each(|value| *counts.entry(value).or_insert(0) += 1);
+    counts.into_iter().max_by_key(|&(_, count)| count)
+}
+
 /// A value for people to read: four significant digits, and whole numbers as they are.
 pub fn rounded(value: f64) -> String {
     if value.fract() == 0.0 || value.abs() >= 1000.0 {

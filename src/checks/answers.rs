@@ -99,15 +99,19 @@ pub fn judge_coverage(coverage: &Coverage, gpu: &str, out: &mut Judgement) {
     }
 }
 
+pub fn describe_reread(expected: u64, actual: u64, reread: u64) -> String {
+    match reread {
+        _ if reread == actual => "A reread gave the same, so the stored value is wrong".to_owned(),
+        _ if reread == expected => "A reread gave the right value, so the read was wrong".to_owned(),
+        _ => format!("A reread gave {reread:#018x}, different again"),
+    }
+}
+
 /// `code` is what a wrong word means on the path that it took.
 pub fn judge_integrity(integrity: &Integrity, code: Code, gpu: &str, out: &mut Judgement) {
     if let Some(first) = integrity.first_wrong.first() {
         let bits = integrity.first_wrong.iter().fold(0, |bits, word| bits | word.expected ^ word.actual);
-        let reread = match first.reread {
-            value if value == first.actual => "A reread gave the same, so the stored value is wrong".to_owned(),
-            value if value == first.expected => "A reread gave the right value, so the read was wrong".to_owned(),
-            value => format!("A reread gave {value:#018x}, different again"),
-        };
+        let reread = describe_reread(first.expected, first.actual, first.reread);
         let (wrong, address, actual, expected) = (integrity.wrong, first.address, first.actual, first.expected);
         let message = format!(
             "Wrong words: {wrong}, in {}. Address {address:#x} held {actual:#018x} and should hold {expected:#018x}. {reread}.",

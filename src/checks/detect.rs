@@ -4,7 +4,7 @@ use super::Judgement;
 use super::failure::Failure;
 use crate::gpu::nvml::Identity;
 use crate::gpu::{Cause, Properties};
-use crate::node::{BusGpu, PciAddress, Vendor};
+use crate::node::{BusGpu, DriverFacts, PciAddress, Vendor};
 use crate::report::{Code, Finding, Keep, NODE};
 
 pub const ID: &str = "gpu.detect";
@@ -23,8 +23,7 @@ pub struct Sighting {
 }
 
 pub struct Survey {
-    /// Why the bus could not be read.
-    pub bus_error: Option<String>,
+    pub has_bus: bool,
     /// The version of the driver, as NVML gives it.
     pub driver: Result<String, Failure>,
     pub module_version: Option<String>,
@@ -81,6 +80,24 @@ impl Sighting {
 }
 
 impl Survey {
+    pub fn driver_facts(&self) -> Vec<DriverFacts> {
+        let facts = |gpu: &Sighting| {
+            let Identity { name: model, serial, uuid, firmware, memory_bytes: bytes, nvlinks, mig, .. } =
+                gpu.identity()?.clone();
+            // MIG turns NVLink off.
+            Some(DriverFacts {
+                pci: gpu.pci,
+                model,
+                serial,
+                uuid,
+                firmware,
+                bytes,
+                peer_links: (!mig).then_some(nvlinks),
+            })
+        };
+        self.gpus.iter().filter_map(facts).collect()
+    }
+
     pub fn usable(&self) -> impl Iterator<Item = &Sighting> {
         self.gpus.iter().filter(|gpu| gpu.properties().is_some())
     }
@@ -155,10 +172,10 @@ impl Survey {
             out.metric(NODE, name, value as f64, "GPUs", Keep::Lowest);
         }
 
-        match (&self.bus_error, expected) {
+        match (self.has_bus, expected) {
             // A machine with no PCI bus at all can still be qualified as a host.
             _ if self.is_host_only(expected, allow_none) => {}
-            (Some(error), _) => out.find(Code::BusUnreadable, NODE, format!("The PCI bus could not be read: {error}.")),
+            (false, _) => out.find(Code::BusUnreadable, NODE, "The PCI bus could not be read."),
             _ if on_bus < found => {
                 out.find(
                     Code::BusUnreadable,

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use super::Judgement;
-use crate::gpu::nvml::{Health, Identity, Link, Sample};
+use crate::gpu::nvml::{Health, Identity, Sample};
+use crate::logs::{XidClass, xid_class};
+use crate::node::Link;
 use crate::profile::Expected;
 use crate::report::{Code, Finding, Keep};
 use crate::stats::median;
@@ -39,6 +41,11 @@ pub fn expected_link(identity: &Identity, expected: &Expected) -> Option<Link> {
 pub fn xids_unheard(gpu: &str) -> Finding {
     Finding::new(Code::Unreadable, gpu, "Xids can be read neither from NVML's events nor from the kernel log.")
         .about("xids")
+}
+
+/// For an unknown link, as many as for gen 5 x16.
+pub fn allowed_replays(link: Option<Link>, seconds: f64) -> f64 {
+    10.0 + link.map_or(64.0, Link::gigabytes_per_second) * 16e9 * ALLOWED_ERROR_RATE * seconds
 }
 
 fn growth(before: Option<u64>, after: Option<u64>) -> u64 {
@@ -206,20 +213,18 @@ impl Tracker {
         out
     }
 
-    pub fn xid(&self, number: u64) -> Judgement {
-        let (code, meaning) = match number {
-            13 | 31 | 43 => (Code::XidUnexplained, ", a fault in a running kernel"),
-            45 | 154 => (Code::XidNote, ", which follows from another event"),
-            63 => (Code::RemapPending, ", a memory row marked for remapping"),
-            92 => (Code::XidWarning, ", a high rate of corrected errors"),
-            48 | 94 | 95 | 140 | 171 | 172 => (Code::Xid, ", an uncorrectable memory error"),
-            64 => (Code::Xid, ", a failure to remap a memory row"),
-            74 => (Code::Xid, ", an NVLink error"),
-            79 => (Code::Xid, ": the GPU has fallen off the bus"),
-            119 | 120 => (Code::Xid, ", a failure of the GPU's system processor"),
-            _ => (Code::Xid, ""),
+    /// `is_fatal` is what the kernel log says of an NVLink error; NVML's events do not say.
+    pub fn xid(&self, number: u64, is_fatal: Option<bool>) -> Judgement {
+        let (class, meaning) = xid_class(number);
+        let code = match (class, is_fatal) {
+            (XidClass::Hardware, _) | (XidClass::Link, Some(true)) => Code::Xid,
+            (XidClass::Warning, _) | (XidClass::Link, Some(false)) => Code::XidWarning,
+            (XidClass::Application, _) => Code::XidUnexplained,
+            (XidClass::Link, None) => Code::Unexplained,
+            (XidClass::Retirement, _) => Code::RemapPending,
+            (XidClass::Note, _) => Code::XidNote,
         };
-        Finding::new(code, &self.part, format!("The driver reported Xid {number}{meaning}.")).about(number).into()
+        Finding::new(code, &self.part, format!("The driver reported Xid {number}: {meaning}.")).about(number).into()
     }
 
     pub fn end(&mut self, health: &Health, seconds: f64, was_loaded: bool) -> Judgement {
@@ -235,7 +240,7 @@ impl Tracker {
         }
         let replays = growth(before.pcie_replays.map(u64::from), health.pcie_replays.map(u64::from));
         let link = expected_link(&self.identity, &self.expected);
-        let allowed = 10.0 + link.map_or(64.0, Link::gigabytes_per_second) * 16e9 * ALLOWED_ERROR_RATE * seconds;
+        let allowed = allowed_replays(link, seconds);
         if replays as f64 > allowed {
             let code = if replays as f64 > 10.0 * allowed { Code::PcieErrors } else { Code::PcieReplays };
             out.find(

@@ -130,12 +130,26 @@ fn a_profile_accepts_what_is_lower_by_design() {
     let (capped, samples) = (Health { power_limit_watts: Some(500), ..health() }, vec![Sample { link, ..loaded() }; 3]);
     let judge = |expected| codes_with(old_slot.clone(), expected, capped.clone(), &samples, capped.clone());
     assert_eq!(judge(Expected::default()), ["power-limit", "pcie-slot", "pcie-degraded", "power-limit"]);
-    assert_eq!(judge(Expected { pcie_generation: Some(4), pcie_width: Some(8), power_watts: Some(500) }), [""; 0]);
+    assert_eq!(
+        judge(Expected {
+            pcie_generation: Some(4),
+            pcie_width: Some(8),
+            power_watts: Some(500),
+            ..Expected::default()
+        }),
+        [""; 0]
+    );
 }
 
 #[test]
 fn xids_that_programs_can_cause_do_not_fail_a_gpu() {
     let tracker = Tracker::default();
-    let codes = [79, 999, 31, 92, 45].map(|number| tracker.xid(number).findings.remove(0).code);
+    let codes = [79, 999, 31, 92, 45].map(|number| tracker.xid(number, None).findings.remove(0).code);
     assert_eq!(codes, ["xid", "xid", "xid-application", "xid-warning", "xid-note"]);
+}
+
+#[test]
+fn an_nvlink_error_fails_a_gpu_only_when_it_is_known_to_be_fatal() {
+    let codes = [Some(true), Some(false), None].map(|fatal| Tracker::default().xid(145, fatal).findings.remove(0).code);
+    assert_eq!(codes, ["xid", "xid-warning", "unexplained-failure"]);
 }

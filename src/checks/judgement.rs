@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::gpu::nvml::Link;
 use crate::gpu::timing::Rate;
+use crate::node::Link;
 use crate::report::{Code, Finding, Keep, Metric};
 
 /// Healthy GPUs of one model differ by a few percent under a power limit.

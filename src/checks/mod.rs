@@ -13,9 +13,12 @@ mod host_copy;
 mod judgement;
 mod latency;
 mod memory_test;
+pub mod node;
 pub mod selftest;
 pub mod shootout;
 mod units;
+
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -38,6 +41,9 @@ pub const HOST_BURN: &Check = &host::burn::CHECK;
 pub const MEASURED: &[&Check] = &[
     &host::cpu::CHECK,
     &host::bandwidth::CHECK,
+    &host::numa::CHECK,
+    &host::memory_test::CHECK,
+    &host::disk::CHECK,
     &latency::CHECK,
     &host_copy::CHECK,
     MEMORY_BANDWIDTH,
@@ -47,6 +53,11 @@ pub const MEASURED: &[&Check] = &[
     GPU_BURN,
     HOST_BURN,
 ];
+
+/// The ids of the checks that have no stage of their own, with what they do.
+pub fn unmeasured() -> impl Iterator<Item = (&'static str, &'static str)> {
+    [(detect::ID, detect::ABOUT), (health::ID, health::ABOUT)].into_iter().chain(node::all())
+}
 
 pub fn find(id: &str) -> Option<&'static Check> {
     MEASURED.iter().copied().find(|check| check.id == id)
@@ -94,6 +105,9 @@ pub struct Settings {
     pub plant: bool,
     /// Also times what the driver itself can do, for `bench`.
     pub baselines: bool,
+    /// The folders whose disks must be tested. With none, one is found: `work_dir` if it is given.
+    pub disks: Vec<PathBuf>,
+    pub work_dir: Option<PathBuf>,
 }
 
 impl Settings {

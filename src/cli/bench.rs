@@ -10,7 +10,7 @@ use super::{Exit, Failure, shootout};
 use crate::checks::detect::Sighting;
 use crate::checks::{self, Judgement, Needs, Settings, Subject, failure};
 use crate::node::PciAddress;
-use crate::report::{Effect, NODE};
+use crate::report::NODE;
 use crate::run::{Request, Site, Task};
 use crate::stats::rounded;
 
@@ -30,8 +30,20 @@ pub enum Command {
     Units(Options),
     /// Arithmetic on all CPUs
     Cpu(Options),
-    /// The triad in host memory
+    /// The triad, and mixes of reads and writes, in host memory
     HostMemory(Options),
+    /// Bandwidth and latency between NUMA nodes
+    Numa(Options),
+    /// The pattern test of host memory
+    HostMemoryTest(Options),
+    /// A disk, through scratch files
+    Disk {
+        /// A folder on it [default: /var/tmp]
+        #[arg(value_name = "DIR")]
+        folders: Vec<PathBuf>,
+        #[command(flatten)]
+        options: Options,
+    },
 }
 
 /// Which GPU a command works on, and how it answers.
@@ -43,7 +55,7 @@ pub struct Target {
     /// Load this cubin or PTX file in place of the built-in kernels
     #[arg(long, value_name = "FILE")]
     module: Option<PathBuf>,
-    /// Read facts about the node from this copy of sys/ and proc/
+    /// Read facts about the node from this capture, or this copy of sys/ and proc/
     #[arg(long, value_name = "DIR")]
     root: Option<PathBuf>,
     /// Print JSON
@@ -110,6 +122,9 @@ pub fn run(command: &Command) -> Result<Exit, Failure> {
         Command::Units(options) => ("gpu.units", options),
         Command::Cpu(options) => ("host.cpu", options),
         Command::HostMemory(options) => ("host.memory-bandwidth", options),
+        Command::Numa(options) => ("host.numa", options),
+        Command::HostMemoryTest(options) => ("host.memory-test", options),
+        Command::Disk { options, .. } => ("host.disk", options),
     };
     let (check, request) = (checks::find(id).expect("every benchmark is a check"), options.target.request());
     let (mut site, gpu) = match check.needs {
@@ -117,6 +132,9 @@ pub fn run(command: &Command) -> Result<Exit, Failure> {
         Needs::Host => (Site::open(&request)?, None),
     };
     let mut settings = Settings { baselines: true, ..request.settings() };
+    if let Command::Disk { folders, .. } = command {
+        settings.disks.clone_from(folders);
+    }
     let sizes = &mut settings.sizes;
     sizes.time_scale = options.time_scale;
     if let Some(mib) = options.mib {
@@ -137,11 +155,21 @@ pub fn run(command: &Command) -> Result<Exit, Failure> {
     if options.target.json {
         say_json(&serde_json::json!({ "id": id, "metrics": all.metrics, "findings": all.findings }));
     } else {
-        let rows: Vec<_> =
-            all.metrics.iter().map(|metric| row([&metric.name, &rounded(metric.value), &metric.unit])).collect();
+        let rows: Vec<_> = all
+            .metrics
+            .iter()
+            .map(|metric| {
+                row([
+                    &metric.name,
+                    &rounded(metric.value),
+                    &metric.unit,
+                    if metric.part == subject.part { "" } else { &metric.part },
+                ])
+            })
+            .collect();
         say(&format!("{id} on {}\n{}", subject.part, table(&rows, &[1])));
         all.findings.iter().for_each(|found| say(&finding(found, &found.part)));
     }
     // No speed is judged, but one that came with wrong answers is worthless.
-    Ok(Exit::of_effect(all.findings.iter().map(|found| found.effect).max().unwrap_or(Effect::Info)))
+    Ok(Exit::of_findings(&all.findings))
 }

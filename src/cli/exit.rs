@@ -1,6 +1,6 @@
 //! Exit statuses, and which one each verdict and each error gets.
 
-use crate::report::{Effect, Report, Verdict, folder, keys};
+use crate::report::{Effect, Finding, Report, Verdict, folder, keys};
 use crate::run::journal;
 use crate::{image, profile, run};
 
@@ -30,6 +30,10 @@ impl Exit {
             Effect::ToolFault => Self::ToolFault,
             Effect::Fail => Self::Fail,
         }
+    }
+
+    pub fn of_findings(findings: &[Finding]) -> Self {
+        Self::of_effect(findings.iter().map(|finding| finding.effect).max().unwrap_or(Effect::Info))
     }
 
     /// The verdict's status, except that a run which is incomplete through qualify's own fault says so.

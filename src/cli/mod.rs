@@ -3,8 +3,11 @@
 mod bench;
 mod exit;
 mod image;
+mod inventory;
 mod keygen;
+mod logs;
 mod plan;
+mod profile;
 mod progress;
 mod recover;
 mod run;
@@ -12,6 +15,7 @@ mod selftest;
 mod shootout;
 mod status;
 mod text;
+mod topology;
 mod verify;
 
 use std::process::ExitCode;
@@ -58,6 +62,17 @@ enum Command {
     /// Take one measurement with its knobs open, and give no verdict
     #[command(subcommand)]
     Bench(bench::Command),
+    /// List the node's parts, versions and settings
+    Inventory(inventory::Options),
+    /// Save all that is read from the node, for --root to replay anywhere
+    Capture(inventory::CaptureOptions),
+    /// Find and explain the hardware events in a kernel log
+    Logs(logs::Options),
+    /// List the platforms, and write or check NCCL's topology files
+    #[command(subcommand)]
+    Topology(topology::Command),
+    /// Write a profile from a known-good node, or from the majority of reports
+    Profile(profile::Options),
     /// List, verify, extract or extend this image
     #[command(subcommand)]
     Image(image::Command),
@@ -76,6 +91,11 @@ fn dispatch(command: Command) -> Result<Exit, Failure> {
         Command::Keygen(options) => keygen::run(&options),
         Command::Selftest(options) => selftest::run(&options),
         Command::Bench(command) => bench::run(&command),
+        Command::Inventory(options) => inventory::run(&options),
+        Command::Capture(options) => inventory::capture(&options),
+        Command::Logs(options) => logs::run(&options),
+        Command::Topology(command) => topology::run(&command),
+        Command::Profile(options) => profile::run(&options),
         Command::Image(command) => image::run(&command),
         Command::Worker => crate::run::worker::serve()
             .map(|()| Exit::Pass)

@@ -3,8 +3,9 @@
 use super::run::Options;
 use super::text::{finding, row, say, table};
 use super::{Exit, Failure};
-use crate::checks::{self, Needs, detect, health};
-use crate::node::KernelLog;
+use crate::checks::node::{INSPECTIONS, logs};
+use crate::checks::{self, Needs, health};
+use crate::logs::KernelLog;
 use crate::report::keys::Signer;
 use crate::report::span;
 use crate::run::Site;
@@ -16,6 +17,7 @@ pub fn run(options: &Options) -> Result<Exit, Failure> {
     let mut site = Site::open(&request)?;
     let survey = request.involves_gpus().then(|| site.survey());
     let gpus = survey.as_ref().map_or(0, |survey| survey.usable().count());
+    say(&format!("Platform: {}", site.profile.platform.as_deref().unwrap_or("none")));
     for gpu in survey.iter().flat_map(|survey| &survey.gpus) {
         say(&format!(
             "{}  {}",
@@ -33,7 +35,7 @@ pub fn run(options: &Options) -> Result<Exit, Failure> {
                 row([id, "", "will not run: there is no GPU to test"])
             }
             Some(check) => row([id, &span(own.map(|stage| stage.seconds(gpus)).sum::<f64>().ceil()), check.about]),
-            None => row([id, "", if id == detect::ID { detect::ABOUT } else { health::ABOUT }]),
+            None => row([id, "", checks::unmeasured().find(|check| check.0 == id).map_or("", |check| check.1)]),
         });
     }
     say(&table(&rows, &[1]));
@@ -42,11 +44,21 @@ pub fn run(options: &Options) -> Result<Exit, Failure> {
     request.departures().iter().for_each(|departure| say(&format!("Departure from the suite: {departure}.")));
 
     let mut findings = survey.as_ref().map(|survey| site.judge(survey, &request).findings).unwrap_or_default();
-    if KernelLog::follow(&site.root).is_none() {
+    let inspections = INSPECTIONS.iter().filter(|check| request.selects(check.id));
+    findings.extend(
+        inspections
+            .filter_map(|check| (check.judge)(&site.facts(&site.inventory)))
+            .flat_map(|judgement| judgement.findings),
+    );
+    let log = KernelLog::open(&site.root);
+    if request.selects(logs::ID) {
+        findings.extend(logs::judge_history(log.as_ref(), &site.inventory).findings);
+    }
+    if log.is_none() {
         let gpus = survey.iter().flat_map(|survey| &survey.gpus);
         let unheard = gpus.filter(|gpu| gpu.identity().is_some_and(|identity| !identity.has_xid_events));
         findings.extend(unheard.map(|gpu| health::xids_unheard(&gpu.part())));
     }
     findings.iter().for_each(|found| say(&finding(found, &found.part)));
-    Ok(findings.iter().map(|found| Exit::of_effect(found.effect)).fold(Exit::Pass, Exit::worse))
+    Ok(Exit::of_findings(&findings))
 }

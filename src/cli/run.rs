@@ -24,8 +24,8 @@ pub struct Options {
     /// Leave these checks out
     #[arg(long, value_name = "ID,..", value_delimiter = ',')]
     skip: Vec<String>,
-    /// What the node should be, as buyer and vendor agreed
-    #[arg(long, value_name = "FILE")]
+    /// What the node should be, as buyer and vendor agreed: a file, or a platform from `topology list`
+    #[arg(long, value_name = "NAME|FILE")]
     profile: Option<PathBuf>,
     /// Fail unless the node has this many GPUs
     #[arg(long, value_name = "N")]
@@ -33,6 +33,9 @@ pub struct Options {
     /// Qualify the host alone if it has no GPU
     #[arg(long)]
     allow_no_gpu: bool,
+    /// RDMA ports that have no cable yet, like mlx5_0:1, or all; they make the run incomplete and do not fail it
+    #[arg(long, value_name = "PORTS|all", value_delimiter = ',')]
+    uncabled: Vec<String>,
     /// Sign with this key from `keygen` [default: a one-off key]
     #[arg(long, value_name = "FILE")]
     pub key: Option<PathBuf>,
@@ -42,10 +45,10 @@ pub struct Options {
     /// Where the report's folder is made [default: here, or your home if this is read-only]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
-    /// Where the worker runs from, on a kernel that will not run it from memory
+    /// A folder for the disk test's scratch files, and for the worker if the kernel will not run it from memory
     #[arg(long, value_name = "DIR")]
     work_dir: Option<PathBuf>,
-    /// Read facts about the node from this copy of sys/ and proc/
+    /// Read facts about the node from this capture, or this copy of sys/ and proc/
     #[arg(long, value_name = "DIR")]
     root: Option<PathBuf>,
     /// Corrupt results on the first GPU and CPU, to show what a failure looks like
@@ -75,6 +78,7 @@ impl Options {
             profile: self.profile.as_deref().map(Profile::load).transpose()?,
             gpus: self.gpus,
             allow_no_gpu: self.allow_no_gpu,
+            uncabled: self.uncabled.clone(),
             challenge: self.challenge.clone(),
             root: self.root.clone(),
             work_dir: self.work_dir.clone(),

@@ -20,28 +20,32 @@ pub struct Options {
     json: bool,
 }
 
-/// Calls `each` for the run in `folder`, or for every run one level below it, and returns the worst status.
-pub fn for_each_run(folder: &Path, each: impl Fn(&PathBuf) -> Result<Exit, Failure>) -> Result<Exit, Failure> {
+/// The run in `folder`, or every run one level below it.
+pub fn runs_in(folder: &Path) -> Result<Vec<PathBuf>, Failure> {
     let is_run = |path: &PathBuf| path.join(journal::FILE).is_file();
-    let mut runs = vec![folder.to_owned()];
-    if !is_run(&runs[0]) {
-        runs = folder
-            .read_dir()
-            .map_err(Failure::at(folder))?
-            .flatten()
-            .map(|entry| entry.path())
-            .filter(is_run)
-            .collect();
-        runs.sort();
+    if is_run(&folder.to_owned()) {
+        return Ok(vec![folder.to_owned()]);
     }
+    let entries = folder.read_dir().map_err(Failure::at(folder))?.flatten();
+    let mut runs: Vec<PathBuf> = entries.map(|entry| entry.path()).filter(is_run).collect();
+    runs.sort();
+    if runs.is_empty() {
+        return Err(Failure::usage(format!(
+            "{}: there is no {} in it or in a folder of it",
+            folder.display(),
+            journal::FILE
+        )));
+    }
+    Ok(runs)
+}
+
+/// Returns the worst status that `each` gives.
+pub fn for_each_run(folder: &Path, each: impl Fn(&PathBuf) -> Result<Exit, Failure>) -> Result<Exit, Failure> {
     let report_failure = |failure: Failure| {
         complain(&format!("error: {}", failure.message));
         failure.exit
     };
-    let exits = runs.iter().map(|run| each(run).unwrap_or_else(report_failure));
-    exits.reduce(Exit::worse).ok_or_else(|| {
-        Failure::usage(format!("{}: there is no {} in it or in a folder of it", folder.display(), journal::FILE))
-    })
+    Ok(runs_in(folder)?.iter().map(|run| each(run).unwrap_or_else(report_failure)).fold(Exit::Pass, Exit::worse))
 }
 
 fn latest_sensors(report: &Report) -> Vec<Vec<String>> {
@@ -90,7 +94,7 @@ fn show(path: &Path, as_json: bool) -> Result<Exit, Failure> {
             run.node,
             span(run.seconds)
         ));
-        if fold.ended.is_none() && report.parts.len() > 1 {
+        if fold.ended.is_none() && report.parts.iter().any(|part| part.kind == "gpu") {
             say(&table(&latest_sensors(&report), &[2, 3, 4]));
         }
         findings.iter().for_each(|found| say(&finding(found, &report.describe_part(&found.part))));

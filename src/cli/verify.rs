@@ -9,6 +9,7 @@ use super::run::seconds;
 use super::text::{say, say_causes, word};
 use super::{Exit, Failure};
 use crate::image::sha512;
+use crate::profile::Profile;
 use crate::report::keys::{fingerprint, trusted_keys};
 use crate::report::{Run, folder, span};
 use crate::run::Suite;
@@ -31,7 +32,7 @@ pub struct Options {
     #[arg(long, value_name = "TIME", value_parser = seconds)]
     min_duration: Option<f64>,
     /// The profile that the run must have had
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "NAME|FILE")]
     profile: Option<PathBuf>,
     /// The image that must have made the run
     #[arg(long, value_name = "FILE")]
@@ -103,14 +104,12 @@ impl Terms<'_> {
 }
 
 pub fn run(options: &Options) -> Result<Exit, Failure> {
-    let digest = |path: &Option<PathBuf>| {
-        path.as_ref().map(|path| std::fs::read(path).map(|bytes| sha512(&bytes)).map_err(Failure::at(path)))
-    };
+    let digest = |path: &PathBuf| std::fs::read(path).map(|bytes| sha512(&bytes)).map_err(Failure::at(path));
     let terms = Terms {
         options,
         signers: options.signers.as_deref().map(trusted_keys).transpose()?,
-        profile_sha512: digest(&options.profile).transpose()?,
-        image_sha512: digest(&options.image).transpose()?,
+        profile_sha512: options.profile.as_deref().map(Profile::load).transpose()?.map(|profile| profile.sha512),
+        image_sha512: options.image.as_ref().map(digest).transpose()?,
     };
     let verify = |path: &PathBuf| {
         terms.verify(path).unwrap_or_else(|failure| {

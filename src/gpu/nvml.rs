@@ -12,7 +12,7 @@ use nvml_wrapper_sys::bindings::{field_id::NVML_FI_DEV_MEMORY_TEMP, nvmlEccSramE
 use serde::{Deserialize, Serialize};
 
 use super::{Cause, Error, Result};
-use crate::node::PciAddress;
+use crate::node::{Link, PciAddress};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Identity {
@@ -32,29 +32,8 @@ pub struct Identity {
     pub best_link: Option<Link>,
     pub gpu_generation: Option<u32>,
     pub has_xid_events: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Link {
-    pub generation: u32,
-    pub width: u32,
-}
-
-impl Link {
-    /// One way, after line coding.
-    pub fn gigabytes_per_second(self) -> f64 {
-        let lane = match self.generation {
-            0..=2 => 0.25 * f64::from(self.generation),
-            generation => 2_f64.powi(generation.cast_signed() - 3) * 128.0 / 130.0,
-        };
-        lane * f64::from(self.width)
-    }
-}
-
-impl std::fmt::Display for Link {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "gen {} x{}", self.generation, self.width)
-    }
+    /// Those that are up.
+    pub nvlinks: u32,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -133,6 +112,7 @@ macro_rules! raw {
     };
 }
 
+const MOST_NVLINKS: u32 = 36;
 const LIBRARY: &str = "libnvidia-ml.so.1";
 
 /// Keeps the library mapped even if it fails to start, so that its version can be read from its file's name.
@@ -218,8 +198,14 @@ impl<'m> ManagedGpu<'m> {
             shutdown_celsius: device.temperature_threshold(TemperatureThreshold::Shutdown).ok(),
             best_link: best_link.map(|(generation, width)| Link { generation, width }),
             gpu_generation: gpu_generation.ok(),
+            nvlinks: self.nvlinks(),
             has_xid_events: self.xid_events().is_some(),
         })
+    }
+
+    fn nvlinks(&self) -> u32 {
+        // A link that the GPU lacks gives an error.
+        (0..MOST_NVLINKS).map(|link| u32::from(self.device.link_wrapper_for(link).is_active().unwrap_or(false))).sum()
     }
 
     fn remapping(&self) -> Result<Remapping, NvmlError> {

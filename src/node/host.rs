@@ -1,17 +1,39 @@
-//! The host: who it is, how busy it is, and how much of it this process may use.
+//! The host: who it is, its processors, and how busy it is.
 
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::Root;
+use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, Default)]
+use super::root::{field, numbered};
+use super::{CpuList, Root};
+
+/// The keys that `Host::versions` can have.
+pub const VERSIONS: [&str; 7] = ["bios", "kernel", "microcode", "nvidia", "amdgpu", "mlx5", "efa"];
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Host {
     pub name: String,
+    pub vendor: Option<String>,
     pub product: Option<String>,
     pub serial: Option<String>,
-    pub kernel: Option<String>,
-    pub processor: Option<String>,
+    pub is_virtual: bool,
     pub memory_bytes: Option<u64>,
+    /// Of the BIOS, the kernel, the microcode and the drivers.
+    pub versions: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Processors {
+    pub name: Option<String>,
+    /// As CPUID gives them.
+    pub vendor: Option<String>,
+    pub family: Option<String>,
+    pub model: Option<String>,
+    pub sockets: usize,
+    pub cores: usize,
+    pub threads: usize,
 }
 
 /// Counters since boot.
@@ -27,20 +49,75 @@ fn numbers(text: &str) -> Vec<u64> {
     text.split_whitespace().filter_map(|word| word.parse().ok()).collect()
 }
 
+fn has_hypervisor(cpuinfo: &str) -> bool {
+    field(cpuinfo, "flags").is_some_and(|flags| flags.split(' ').any(|flag| flag == "hypervisor"))
+}
+
 impl Root {
-    fn memory_field(&self, key: &str) -> Option<u64> {
-        numbers(&self.field("proc/meminfo", key)?).first()?.checked_mul(1024)
+    pub fn is_virtual(&self) -> bool {
+        has_hypervisor(&self.text("proc/cpuinfo").unwrap_or_default())
     }
 
-    pub fn host(&self) -> Host {
-        Host {
+    pub fn memory_bytes(&self) -> Option<u64> {
+        self.kilobytes("proc/meminfo", "MemTotal")
+    }
+
+    /// The top speed in kHz of a CPU's core, and all the CPUs of that core.
+    pub fn core(&self, cpu: usize) -> (Option<u64>, CpuList) {
+        let folder = format!("sys/devices/system/cpu/cpu{cpu}");
+        let siblings =
+            self.text(format!("{folder}/topology/thread_siblings_list")).and_then(|list| list.try_into().ok());
+        (self.number(format!("{folder}/cpufreq/cpuinfo_max_freq")), siblings.unwrap_or_default())
+    }
+
+    pub(super) fn host(&self) -> (Host, Processors) {
+        // Every read of this file interrupts every CPU.
+        let cpuinfo = self.text("proc/cpuinfo").unwrap_or_default();
+        let of_cpu = |key| field(&cpuinfo, key).map(String::from);
+        let dmi = |name| self.text(format!("sys/class/dmi/id/{name}"));
+        let module = |name| self.text(format!("sys/module/{name}/version"));
+        let release = || Some(self.text("proc/version")?.split(' ').nth(2)?.to_owned());
+        let versions = [
+            dmi("bios_version"),
+            self.text("proc/sys/kernel/osrelease").or_else(release),
+            of_cpu("microcode"),
+            module("nvidia"),
+            module("amdgpu"),
+            module("mlx5_core"),
+            module("efa"),
+        ];
+        let host = Host {
             name: self.text("proc/sys/kernel/hostname").unwrap_or_else(|| "unnamed".into()),
-            product: self.text("sys/class/dmi/id/product_name"),
-            serial: self.text("sys/class/dmi/id/product_serial"),
-            kernel: self.text("proc/sys/kernel/osrelease"),
-            processor: self.field("proc/cpuinfo", "model name"),
-            memory_bytes: self.memory_field("MemTotal"),
-        }
+            vendor: dmi("sys_vendor"),
+            product: dmi("product_name"),
+            serial: dmi("product_serial"),
+            is_virtual: has_hypervisor(&cpuinfo),
+            memory_bytes: self.memory_bytes(),
+            versions: VERSIONS
+                .into_iter()
+                .zip(versions)
+                .filter_map(|(name, version)| Some((name.to_owned(), version?)))
+                .collect(),
+        };
+
+        // A CPU that is offline has no topology.
+        let place = |cpu: u32| {
+            let topology = |name| self.text(format!("sys/devices/system/cpu/cpu{cpu}/topology/{name}"));
+            Some((topology("physical_package_id")?, topology("thread_siblings").or_else(|| topology("core_id"))))
+        };
+        let places: Vec<_> =
+            numbered(self.list("sys/devices/system/cpu"), "cpu").into_iter().filter_map(place).collect();
+        let listed = cpuinfo.lines().filter(|line| field(line, "processor").is_some()).count();
+        let processors = Processors {
+            name: of_cpu("model name").or_else(|| of_cpu("cpu")),
+            vendor: of_cpu("vendor_id"),
+            family: of_cpu("cpu family"),
+            model: of_cpu("model"),
+            sockets: BTreeSet::from_iter(places.iter().map(|place| &place.0)).len(),
+            cores: BTreeSet::from_iter(&places).len(),
+            threads: if places.is_empty() { listed } else { places.len() },
+        };
+        (host, processors)
     }
 
     pub fn activity(&self) -> Option<Activity> {
@@ -52,66 +129,5 @@ impl Root {
             interfaces.lines().filter_map(|line| line.split_once(':')).filter(|(name, _)| name.trim() != "lo");
         let network_bytes = traffic.map(|(_, counters)| numbers(counters).iter().step_by(8).sum::<u64>()).sum();
         Some(Activity { busy_ticks: all_ticks - ticks[3] - ticks[4], all_ticks, network_bytes })
-    }
-
-    /// What is available, or what the tightest cgroup above this process leaves.
-    fn usable_memory_bytes(&self) -> Option<u64> {
-        let mut usable = self.memory_field("MemAvailable")?;
-        for line in self.text("proc/self/cgroup").unwrap_or_default().lines() {
-            let (mount, limit, used, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
-                [_, "", group] => ("sys/fs/cgroup", "memory.max", "memory.current", group),
-                [_, "memory", group] => {
-                    ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", group)
-                }
-                _ => continue,
-            };
-            for group in std::path::Path::new(group).ancestors() {
-                let read = |name: &str| self.text(format!("{mount}{}/{name}", group.display()))?.parse::<u64>().ok();
-                if let Some(limit) = read(limit) {
-                    // Most of what is in use is usually page cache, which gives way.
-                    usable = usable.min(limit - read(used).unwrap_or(0).min(limit / 2));
-                }
-            }
-        }
-        Some(usable)
-    }
-}
-
-/// On the live machine, whatever tree the facts come from.
-pub fn usable_memory_bytes() -> Option<u64> {
-    Root::new(None).usable_memory_bytes()
-}
-
-pub fn allowed_cpus() -> Vec<usize> {
-    let allowed = sched_getaffinity(None).unwrap_or_default();
-    (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect()
-}
-
-/// Keeps this thread on `cpus`. Returns false, and changes nothing, where that is not allowed.
-pub fn pin_to(cpus: &[usize]) -> bool {
-    let mut set = CpuSet::new();
-    allowed_cpus().into_iter().filter(|cpu| cpus.contains(cpu)).for_each(|cpu| set.set(cpu));
-    sched_setaffinity(None, &set).is_ok()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_parent_cgroup_limits_usable_memory() {
-        let folder = tempfile::tempdir().unwrap();
-        for (path, text) in [
-            ("proc/meminfo", "MemTotal: 9000 kB\nMemAvailable: 8000 kB\n"),
-            ("proc/self/cgroup", "0::/job/step\n"),
-            ("sys/fs/cgroup/job/step/memory.max", "max\n"),
-            ("sys/fs/cgroup/job/memory.max", "1000000\n"),
-            ("sys/fs/cgroup/job/memory.current", "250000\n"),
-        ] {
-            let path = folder.path().join(path);
-            std::fs::create_dir_all(path.parent().unwrap()).unwrap();
-            std::fs::write(path, text).unwrap();
-        }
-        assert_eq!(Root::new(Some(folder.path())).usable_memory_bytes(), Some(750_000));
     }
 }

@@ -1,38 +1,25 @@
-//! Facts read from the machine's sysfs and procfs, or from a copy of them.
+//! Facts read from the machine's sysfs, procfs and SMBIOS, or from a copy of them. Nothing here judges.
 
+mod address;
+mod capture;
+mod cards;
+mod counters;
 mod host;
-mod kernel_log;
+mod inventory;
+mod kfd;
+mod limits;
+mod memory;
 mod pci;
+mod root;
+mod settings;
 
-use std::path::{Path, PathBuf};
-
-pub use host::{Activity, Host, allowed_cpus, pin_to, usable_memory_bytes};
-pub use kernel_log::KernelLog;
-pub use pci::{BusGpu, PciAddress, Vendor};
-
-/// A tree that holds sys/ and proc/.
-#[derive(Clone, Debug)]
-pub struct Root(PathBuf);
-
-impl Root {
-    pub fn new(path: Option<&Path>) -> Self {
-        Self(path.unwrap_or(Path::new("/")).to_owned())
-    }
-
-    fn path(&self, relative: impl AsRef<Path>) -> PathBuf {
-        self.0.join(relative)
-    }
-
-    /// A small file's text, trimmed. `None` if it is missing, unreadable or empty.
-    fn text(&self, relative: impl AsRef<Path>) -> Option<String> {
-        let bytes = std::fs::read(self.path(relative)).ok()?;
-        Some(String::from_utf8_lossy(&bytes).trim().to_owned()).filter(|text| !text.is_empty())
-    }
-
-    /// The value of the first `key: value` line.
-    fn field(&self, relative: impl AsRef<Path>, key: &str) -> Option<String> {
-        let text = self.text(relative)?;
-        let (_, value) = text.lines().filter_map(|line| line.split_once(':')).find(|(name, _)| name.trim() == key)?;
-        Some(value.trim().to_owned())
-    }
-}
+pub use address::{CpuList, PciAddress};
+pub use capture::Error as CaptureError;
+pub use cards::{Card, Kind, Port};
+pub use counters::Counter;
+pub use host::{Activity, VERSIONS};
+pub use inventory::{DriverFacts, Inventory};
+pub use limits::{allowed_cpus, cpu_quota, is_in_memory, pin_to, usable_memory_bytes};
+pub use pci::{BusGpu, Link, PciDevice, Vendor};
+pub use root::Root;
+pub use settings::NcclFile;

@@ -1,59 +1,70 @@
-//! The GPUs on the PCI bus, as the kernel sees them with or without their driver.
+//! The PCI tree, as the kernel sees it with or without the devices' drivers.
 
-use std::fs::{self, File, TryLockError};
-use std::path::PathBuf;
-use std::{fmt, io, str::FromStr};
+use std::collections::BTreeMap;
+use std::fs::{File, TryLockError};
 
 use serde::{Deserialize, Serialize};
 
-use super::Root;
+use super::{CpuList, PciAddress, Root};
 
-const DEVICES: &str = "sys/bus/pci/devices";
+pub(super) const DEVICES: &str = "sys/bus/pci/devices";
+const TRANSFER_RATES: [f64; 7] = [2.5, 5.0, 8.0, 16.0, 32.0, 64.0, 128.0];
+const ACS_CAPABILITY: u16 = 0x000d;
+/// Of the ACS control register: redirect peer requests, and their completions.
+const ACS_REDIRECTS: u16 = 0x000c;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(into = "String", try_from = "String")]
-pub struct PciAddress {
-    domain: u32,
-    bus: u32,
-    device: u32,
-    function: u32,
+pub struct Link {
+    pub generation: u32,
+    pub width: u32,
 }
 
-impl FromStr for PciAddress {
-    type Err = String;
+impl Link {
+    pub fn gigatransfers(self) -> f64 {
+        TRANSFER_RATES[(self.generation as usize).clamp(1, TRANSFER_RATES.len()) - 1]
+    }
 
-    /// Takes the forms of sysfs, NVML and CUDA, and that of an Xid line, which has no function.
-    fn from_str(text: &str) -> Result<Self, String> {
-        let (slot, function) = text.split_once('.').unwrap_or((text, "0"));
-        let numbers: Option<Vec<u32>> =
-            slot.split(':').chain([function]).map(|part| u32::from_str_radix(part, 16).ok()).collect();
-        match numbers.as_deref() {
-            Some(&[domain, bus @ ..=0xff, device @ ..=0x1f, function @ ..=7]) => {
-                Ok(Self { domain, bus, device, function })
-            }
-            _ => Err(format!("{text:?} is not a PCI address like 0000:18:00.0")),
-        }
+    /// What two ends with these limits can agree on.
+    pub fn shared_with(self, other: Self) -> Self {
+        Self { generation: self.generation.min(other.generation), width: self.width.min(other.width) }
+    }
+
+    pub fn falls_short_of(self, other: Self) -> bool {
+        self.shared_with(other) != other
+    }
+
+    /// One way, after line coding.
+    pub fn gigabytes_per_second(self) -> f64 {
+        let lane = match self.generation {
+            0..=2 => 0.25 * f64::from(self.generation),
+            generation => 2_f64.powi(generation.cast_signed() - 3) * 128.0 / 130.0,
+        };
+        lane * f64::from(self.width)
     }
 }
 
-impl fmt::Display for PciAddress {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:04x}:{:02x}:{:02x}.{}", self.domain, self.bus, self.device, self.function)
+impl std::fmt::Display for Link {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "gen {} x{}", self.generation, self.width)
     }
 }
 
-impl TryFrom<String> for PciAddress {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        text.parse()
-    }
-}
-
-impl From<PciAddress> for String {
-    fn from(address: PciAddress) -> Self {
-        address.to_string()
-    }
+/// One function of a card, or one port of a switch. What could not be read is `None`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PciDevice {
+    pub pci: PciAddress,
+    /// Like `10de:2330`, and like `0x030200`.
+    pub id: Option<String>,
+    pub class: Option<String>,
+    /// The bridge above it.
+    pub parent: Option<PciAddress>,
+    pub driver: Option<String>,
+    pub numa_node: Option<u32>,
+    pub link: Option<Link>,
+    pub best_link: Option<Link>,
+    /// Read only for the ports above GPUs and NICs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub acs_redirects: Option<bool>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,7 +77,6 @@ pub enum Vendor {
 pub struct BusGpu {
     pub pci: PciAddress,
     pub vendor: Vendor,
-    /// Like `10de:2330`.
     pub id: String,
     pub driver: Option<String>,
     pub local_cpus: Vec<usize>,
@@ -74,65 +84,145 @@ pub struct BusGpu {
     pub hidden: bool,
 }
 
-fn cpu_list(text: &str) -> Vec<usize> {
-    let range = |part: &str| {
-        let (first, last) = part.split_once('-').unwrap_or((part, part));
-        Some(first.parse::<u16>().ok()?..=last.parse().ok()?)
-    };
-    text.split(',').filter_map(range).flatten().map(usize::from).collect()
+impl PciDevice {
+    pub fn vendor(&self) -> &str {
+        self.id.as_deref().and_then(|id| id.get(..4)).unwrap_or_default()
+    }
+
+    /// Whether its class begins with these hexadecimal digits.
+    pub fn is_of_class(&self, start: &str) -> bool {
+        self.class.as_deref().and_then(|class| class.strip_prefix("0x")).is_some_and(|class| class.starts_with(start))
+    }
+
+    pub fn gpu_vendor(&self) -> Option<Vendor> {
+        match self.vendor() {
+            "10de" if self.is_of_class("0300") || self.is_of_class("0302") => Some(Vendor::Nvidia),
+            // Instinct cards are "other display" or "accelerator", which leaves out a processor's own graphics.
+            "1002" if self.is_of_class("0380") || self.is_of_class("1200") => Some(Vendor::Amd),
+            _ => None,
+        }
+    }
+}
+
+/// Walks the extended capabilities, which only root may read.
+fn acs_redirects(config: &[u8]) -> Option<bool> {
+    let word = |at: usize| Some(u16::from_le_bytes(*config.get(at..)?.first_chunk()?));
+    let mut at = 0x100;
+    // Bounded, since a broken device can give a list that leads in a circle.
+    for _ in 0..512 {
+        if word(at)? == ACS_CAPABILITY {
+            return Some(word(at + 6)? & ACS_REDIRECTS != 0);
+        }
+        at = usize::from(word(at + 2)? >> 4) & !3;
+        if at < 0x100 {
+            return Some(false);
+        }
+    }
+    None
 }
 
 impl Root {
-    pub fn gpus(&self) -> io::Result<Vec<BusGpu>> {
-        let mut gpus = Vec::new();
-        for entry in fs::read_dir(self.path(DEVICES))? {
-            gpus.extend(entry?.file_name().to_string_lossy().parse().ok().and_then(|pci| self.gpu(pci)));
+    /// `None` if there is no bus to read.
+    pub(super) fn pci_devices(&self) -> Option<Vec<PciDevice>> {
+        let addresses = |names: Vec<String>| names.into_iter().filter_map(|name| name.parse::<PciAddress>().ok());
+        let mut folders = BTreeMap::<PciAddress, Vec<String>>::new();
+        let on_bus = self.try_list(DEVICES);
+        for pci in addresses(on_bus.clone().unwrap_or_default()) {
+            folders.entry(pci).or_default().push(format!("{DEVICES}/{pci}"));
         }
-        gpus.sort_by_key(|gpu| gpu.pci);
-        Ok(gpus)
+        // Each device can be reached through its bus too, and a partial copy may have only that way.
+        for bus in self.list("sys/class/pci_bus") {
+            let bridge = format!("sys/class/pci_bus/{bus}/device");
+            addresses(self.list(&bridge))
+                .for_each(|pci| folders.entry(pci).or_default().push(format!("{bridge}/{pci}")));
+        }
+        if on_bus.is_none() && folders.is_empty() {
+            return None;
+        }
+        let mut devices: Vec<PciDevice> = folders.iter().map(|(&pci, folders)| self.pci_device(pci, folders)).collect();
+        if devices.iter().all(|device| device.parent.is_none()) {
+            self.join_by_bus_numbers(&mut devices);
+        }
+        Some(devices)
     }
 
-    fn gpu(&self, pci: PciAddress) -> Option<BusGpu> {
-        let folder = PathBuf::from(format!("{DEVICES}/{pci}"));
-        let number = |name: &str| u32::from_str_radix(self.text(folder.join(name))?.trim_start_matches("0x"), 16).ok();
-        let vendor_id = number("vendor")?;
-        let vendor = match (vendor_id, number("class")? >> 8) {
-            (0x10de, 0x0300 | 0x0302) => Vendor::Nvidia,
-            // Instinct cards are "other display" or "accelerator", which leaves out a processor's own graphics.
-            (0x1002, 0x0380 | 0x1200) => Vendor::Amd,
-            _ => return None,
+    fn pci_device(&self, pci: PciAddress, folders: &[String]) -> PciDevice {
+        let text = |name: &str| folders.iter().find_map(|folder| self.text(format!("{folder}/{name}")));
+        let number = |name: &str| u32::from_str_radix(text(name)?.trim_start_matches("0x"), 16).ok();
+        // A virtual function, or a device that has stopped answering, has an unknown speed or an absurd width.
+        let link = |which: &str| {
+            let rate: f64 = text(&format!("{which}_link_speed"))?.split([' ', 'G']).next()?.parse().ok()?;
+            let generation = TRANSFER_RATES.iter().position(|&known| known == rate)? as u32 + 1;
+            let width = text(&format!("{which}_link_width"))?.parse().ok().filter(|width| (1..=32).contains(width))?;
+            Some(Link { generation, width })
         };
-        let link = fs::read_link(self.path(folder.join("driver"))).ok();
-        let driver = link.and_then(|link| Some(link.file_name()?.to_string_lossy().into_owned()));
-        Some(BusGpu {
+        let place = self.link(&folders[0]).unwrap_or_default();
+        PciDevice {
             pci,
-            vendor,
-            id: format!("{vendor_id:04x}:{:04x}", number("device").unwrap_or(0)),
-            hidden: driver.as_deref() == Some("nvidia") && self.is_hidden(pci),
-            driver,
-            local_cpus: cpu_list(&self.text(folder.join("local_cpulist")).unwrap_or_default()),
-        })
+            id: number("vendor").map(|vendor| format!("{vendor:04x}:{:04x}", number("device").unwrap_or(0))),
+            class: number("class").map(|class| format!("{class:#08x}")),
+            parent: place.rsplit('/').nth(1).and_then(|name| name.parse().ok()),
+            driver: self.link_name(format!("{}/driver", folders[0])),
+            numa_node: text("numa_node").and_then(|node| node.parse().ok()),
+            link: link("current"),
+            best_link: link("max"),
+            acs_redirects: None,
+        }
+    }
+
+    /// For a copy that has lost its symbolic links.
+    fn join_by_bus_numbers(&self, devices: &mut [PciDevice]) {
+        let below = |bridge: &PciDevice| {
+            let (pci, folder) = (bridge.pci, format!("{DEVICES}/{}", bridge.pci));
+            let in_config = || Some(u32::from(*self.bytes(format!("{folder}/config"))?.get(0x19)?));
+            let bus = self.number(format!("{folder}/secondary_bus_number")).or_else(in_config)?;
+            (bus > pci.bus).then_some(((pci.domain, bus), pci))
+        };
+        let bridges: BTreeMap<_, _> =
+            devices.iter().filter(|device| device.is_of_class("0604")).filter_map(below).collect();
+        devices
+            .iter_mut()
+            .for_each(|device| device.parent = bridges.get(&(device.pci.domain, device.pci.bus)).copied());
+    }
+
+    pub(super) fn acs_redirects(&self, pci: PciAddress) -> Option<bool> {
+        acs_redirects(&self.bytes(format!("{DEVICES}/{pci}/config"))?)
+    }
+
+    /// One that this machine has made from a card of its own, which is no part to count.
+    pub(super) fn is_virtual_function(&self, pci: PciAddress) -> bool {
+        self.link(format!("{DEVICES}/{pci}/physfn")).is_some()
+    }
+
+    pub fn bus_gpus(&self, devices: &[PciDevice]) -> Vec<BusGpu> {
+        let gpu = |device: &PciDevice| {
+            let (pci, vendor) = (device.pci, device.gpu_vendor().filter(|_| !self.is_virtual_function(device.pci))?);
+            let cpus =
+                self.text(format!("{DEVICES}/{pci}/local_cpulist")).and_then(|list| CpuList::try_from(list).ok());
+            Some(BusGpu {
+                pci,
+                vendor,
+                id: device.id.clone()?,
+                driver: device.driver.clone(),
+                local_cpus: Vec::from_iter(cpus.unwrap_or_default().0),
+                hidden: device.driver.as_deref() == Some("nvidia") && self.is_hidden(pci),
+            })
+        };
+        devices.iter().filter_map(gpu).collect()
     }
 
     /// Asks for permission only, since opening the device of a broken GPU can hang.
     fn is_hidden(&self, pci: PciAddress) -> bool {
-        use rustix::fs::Access;
         match self.field(format!("proc/driver/nvidia/gpus/{pci}/information"), "Device Minor") {
-            Some(minor) => {
-                rustix::fs::access(self.path(format!("dev/nvidia{minor}")), Access::READ_OK | Access::WRITE_OK).is_err()
-            }
-            None => self.path("proc/driver/nvidia").exists(),
+            Some(minor) => !self.may_use(format!("dev/nvidia{minor}")),
+            None => self.try_list("proc/driver/nvidia").is_some(),
         }
-    }
-
-    pub fn nvidia_module_version(&self) -> Option<String> {
-        self.text("sys/module/nvidia/version")
     }
 
     /// Claims GPUs against other runs for as long as the files stay open; `None` if another run has one.
     /// The lock is on the device's own folder, so it works for any user and leaves nothing behind.
-    pub fn claim(&self, gpus: &[BusGpu]) -> Option<Vec<File>> {
-        let folders = gpus.iter().filter_map(|gpu| File::open(self.path(format!("{DEVICES}/{}", gpu.pci))).ok());
+    pub fn claim(&self, gpus: impl Iterator<Item = PciAddress>) -> Option<Vec<File>> {
+        let folders = gpus.filter_map(|pci| File::open(self.on_disk(&format!("{DEVICES}/{pci}"))?).ok());
         folders.map(|folder| (!matches!(folder.try_lock(), Err(TryLockError::WouldBlock))).then_some(folder)).collect()
     }
 }
@@ -142,19 +232,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_spelling_of_an_address_is_the_same() {
-        for text in ["0000:9b:00.0", "00000000:9B:00.0", "0000:9b:00"] {
-            assert_eq!(text.parse::<PciAddress>().unwrap().to_string(), "0000:9b:00.0");
-        }
-        assert_eq!("10000:01:00.0".parse::<PciAddress>().unwrap().to_string(), "10000:01:00.0");
-        for text in ["", "0", "9b:00.0", "0000:9b:20.0", "0000:9b:00.x"] {
-            assert!(text.parse::<PciAddress>().is_err(), "{text}");
-        }
-    }
-
-    #[test]
-    fn cpu_lists_have_ranges_and_gaps() {
-        assert_eq!(cpu_list("0-2,8,10-11"), [0, 1, 2, 8, 10, 11]);
-        assert!(cpu_list("").is_empty());
+    fn acs_is_found_down_the_list_and_is_unknown_when_that_cannot_be_read() {
+        let mut config = vec![0; 4096];
+        assert_eq!((acs_redirects(&config), acs_redirects(&config[..64])), (Some(false), None));
+        config[0x100..0x104].copy_from_slice(&0x1481_0001_u32.to_le_bytes());
+        config[0x148..0x150].copy_from_slice(&[0x0d, 0, 1, 0, 0x5f, 0, 0x01, 0]);
+        assert_eq!(acs_redirects(&config), Some(false));
+        config[0x14e] = 0x1d;
+        assert_eq!(acs_redirects(&config), Some(true));
+        assert_eq!(acs_redirects(&[0xff; 4096]), None);
     }
 }

@@ -1,16 +1,25 @@
 //! What the node should be: a profile that buyer and vendor agree on, and the limits of each GPU model.
 
+mod derive;
+mod hardware;
 mod models;
+pub mod nccl;
+mod platforms;
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+pub use derive::{Dissent, describe, majority};
+pub use hardware::Expected;
 pub use models::{Model, Models};
+pub use platforms::Platforms;
 
+use self::hardware::{Accepted, Group};
 use crate::image::sha512;
+use crate::node::{Card, Inventory, Kind};
 
 const FORMAT: u32 = 1;
 
@@ -47,23 +56,38 @@ impl Default for Sizes {
     }
 }
 
-/// What every GPU should have. Whatever is left out is taken from the GPU's own defaults.
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Expected {
-    pub pcie_generation: Option<u32>,
-    pub pcie_width: Option<u32>,
-    pub power_watts: Option<u32>,
-}
-
+/// A platform's file is a profile too. docs/profiles.md gives the keys.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Profile {
     #[serde(rename = "format")]
     _format: u32,
     pub name: String,
+    pub source: String,
+    /// The one that it adds to, or `none`. Without this, it adds to the one that is recognised.
+    pub platform: Option<String>,
+    recognise: Option<platforms::Marks>,
+
     pub gpus: Option<u32>,
+    pub nvswitches: Option<u32>,
+    pub nics: Option<u32>,
+    pub drives: Option<u32>,
+    pub sockets: Option<u32>,
+    pub cpus: Option<u32>,
+    pub numa_nodes: Option<u32>,
+    pub dimms: Option<u32>,
+    pub memory_gib: Option<u32>,
     pub gpu: Expected,
+    pub nvswitch: Expected,
+    pub nic: Expected,
+    pub drive: Expected,
+    pub required_ports: Option<Vec<String>>,
+    pub versions: BTreeMap<String, Accepted>,
+    pub layout: Vec<Group>,
+    pub nccl: Option<nccl::Recipe>,
+
+    /// Folders whose disks are tested.
+    pub disks: Vec<PathBuf>,
     pub floors: Floors,
     /// Codes of warnings that fail the node.
     pub promote: Vec<String>,
@@ -74,6 +98,12 @@ pub struct Profile {
     pub file: String,
     #[serde(skip)]
     pub sha512: String,
+    /// What its own file says, without the defaults and without its platform.
+    #[serde(skip)]
+    table: toml::Table,
+    /// It comes from the user, and not only from a platform that was recognised.
+    #[serde(skip)]
+    pub is_agreed: bool,
 }
 
 /// Reads a versioned TOML file, with or without a byte-order mark.
@@ -94,16 +124,56 @@ fn parse<T: DeserializeOwned>(file: &str, bytes: &[u8]) -> Result<T, Error> {
 }
 
 impl Profile {
+    /// From a file, or else from the name of a platform.
     pub fn load(path: &Path) -> Result<Self, Error> {
         let file = path.display().to_string();
+        let is_name = file.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '-');
         match std::fs::read(path) {
             Ok(bytes) => Self::parse(&file, &bytes),
+            Err(_) if is_name && !path.is_file() => {
+                Self::parse(&file, format!("format = {FORMAT}\nplatform = {file:?}\n").as_bytes())
+            }
             Err(cause) => Err(Error { file, problem: format!("the profile cannot be read: {cause}") }),
         }
     }
 
+    pub fn states(&self, key: &str) -> bool {
+        self.table.contains_key(key)
+    }
+
+    pub fn count(&self, kind: Kind) -> Option<u32> {
+        [self.gpus, self.nvswitches, self.nics, self.drives][kind as usize]
+    }
+
+    pub fn expected(&self, kind: Kind) -> &Expected {
+        [&self.gpu, &self.nvswitch, &self.nic, &self.drive][kind as usize]
+    }
+
+    /// Whether the profile's count and table for this kind of card speak of this one.
+    pub fn covers(&self, card: &Card, inventory: &Inventory) -> bool {
+        let expected = self.expected(card.kind);
+        let named = card.id.as_ref().is_none_or(|id| expected.ids.accepts(id));
+        // Without its driver, a NIC shows its link layer only in its class.
+        let by_class = || {
+            let device = inventory.device(card.pci?).filter(|device| device.class.is_some())?;
+            Some(if device.is_of_class("0207") { "InfiniBand" } else { "Ethernet" })
+        };
+        let layer = card.ports.first().and_then(|port| port.link_layer.as_deref()).or_else(by_class);
+        let on_layer =
+            expected.link_layer.as_ref().zip(layer).is_none_or(|(wanted, layer)| wanted.eq_ignore_ascii_case(layer));
+        match card.kind {
+            Kind::Gpu | Kind::Nvswitch => true,
+            Kind::Nic => named && on_layer && (card.rdma || !expected.ids.0.is_empty()),
+            Kind::Drive => named,
+        }
+    }
+
     fn parse(file: &str, bytes: &[u8]) -> Result<Self, Error> {
-        let mut profile = Self { file: file.to_owned(), sha512: sha512(bytes), ..parse(file, bytes)? };
+        // An editor that adds a byte-order mark or changes the line ends does not make it another profile.
+        let clean = String::from_utf8_lossy(bytes).trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        let (sha512, table) = (sha512(clean.as_bytes()), parse(file, bytes)?);
+        let mut profile = Self { file: file.to_owned(), sha512, table, is_agreed: true, ..parse(file, bytes)? };
+        profile.check_hardware().map_err(|problem| profile.error(problem))?;
         if profile.name.is_empty() {
             profile.name = Path::new(file).file_stem().unwrap_or_default().to_string_lossy().into_owned();
         }
@@ -115,8 +185,6 @@ impl Profile {
             ("sizes.host_mib".into(), sizes.host_mib.unwrap_or(1).into(), 1.0, 1e8),
             ("sizes.time_scale".into(), sizes.time_scale, 0.001, 1000.0),
             ("patience_seconds".into(), profile.patience_seconds.unwrap_or(1).into(), 1.0, 86_400.0),
-            ("gpu.pcie_generation".into(), profile.gpu.pcie_generation.unwrap_or(1).into(), 1.0, 8.0),
-            ("gpu.pcie_width".into(), profile.gpu.pcie_width.unwrap_or(1).into(), 1.0, 32.0),
         ];
         ranges.extend(sizes.skinny_depths.iter().map(|&depth| ("sizes.skinny_depths".into(), depth.into(), 1.0, 1e6)));
         for (check, floors) in &profile.floors {
@@ -146,6 +214,7 @@ mod tests {
     #[test]
     fn a_file_from_windows_reads_like_a_clean_one() {
         let profile = Profile::parse("a/order.toml", "\u{feff}format = 1\r\ngpus = 8\r\n".as_bytes()).unwrap();
+        assert_eq!(profile.sha512, sha512(b"format = 1\ngpus = 8\n"));
         assert_eq!((profile.name.as_str(), profile.gpus, profile.sizes), ("order", Some(8), Sizes::default()));
     }
 
@@ -155,6 +224,15 @@ mod tests {
         assert!(["order.toml", "line 3", "pcie_widht"].iter().all(|part| unknown.contains(part)), "{unknown}");
         assert!(refusal("").contains("needs the line `format = 1`"));
         assert!(refusal("format = 2\nnew_key = 1").contains("has format 2"));
+        for (line, cause) in [
+            ("nic.pcie_width = 0", "nic.pcie_width is 0"),
+            ("drive.nvlinks = 2", "drive.nvlinks"),
+            ("gpu.ids = \"H100\"", "like 10de:2330"),
+            ("versions.boot = \"1\"", "versions.boot"),
+            ("layout = [{ gpus = [\"1b:00\"] }]", "not a PCI address"),
+        ] {
+            assert!(refusal(&format!("format = 1\n{line}")).contains(cause), "{line}");
+        }
         assert!(refusal("format = 1\nsizes.gemm = 0").contains("sizes.gemm is 0"));
         assert!(refusal("format = 1\nfloors.\"gpu.gemm\".x = nan").contains("x is NaN"));
     }

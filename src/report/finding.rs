@@ -14,7 +14,7 @@ pub enum Effect {
     Fail,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Severity {
     Info,
@@ -86,6 +86,7 @@ macro_rules! codes {
 }
 
 const RETURN_GPU: &str = "Return this GPU, with this report.";
+const REWRITE: &str = "Correct the file, or replace it with what `qualify topology xml` writes.";
 const POWER_CYCLE: &str = "Power-cycle the node and run again. If it happens again, return this GPU.";
 
 codes! {
@@ -109,9 +110,26 @@ codes! {
     HardwareSlowdown "hardware-slowdown" Fail "Have this GPU's cooling and power delivery checked.";
     PowerBrake "power-brake" Fail "Have the power supplies and their feeds checked.";
     PowerLimit "power-limit" Fail "Restore the power limit, or agree on a lower one in the profile.";
-    PcieDegraded "pcie-degraded" Fail "Have this GPU and its riser reseated. If the link is narrow by design, say so in the profile.";
-    PcieErrors "pcie-errors" Fail "Have this GPU, its riser and its retimer reseated or replaced.";
+    PcieDegraded "pcie-degraded" Fail "Have this card, its riser and its cables reseated. If the link is narrow by design, say so in the profile.";
+    PcieErrors "pcie-errors" Fail "Have this card, its riser and its retimer reseated or replaced.";
     Xid "xid" Fail "Look the number up in NVIDIA's Xid catalogue, and send this report to the vendor.";
+    LogError "log-error" Fail "Do what the event says, and send this report to the vendor.";
+    PartMissing "part-missing" Fail "Check the order. If the part is fitted, have it and its cables reseated, or replaced.";
+    WrongPart "wrong-part" Fail "Have the part that was ordered fitted.";
+    WrongVersion "wrong-version" Fail "Have the agreed version installed.";
+    Misplaced "misplaced" Fail "Have the card moved to its slot, and check the BIOS's NUMA settings.";
+    PeerLinksDown "peer-links-down" Fail "Make sure that Fabric Manager runs, and power-cycle the node. If links stay down, have the GPU or the baseboard replaced.";
+    PortDown "port-down" Fail "Have the cable, the transceivers and the switch port checked. If it is not cabled yet, pass --uncabled; if it never will be, list required_ports in a profile.";
+    PortSlow "port-slow" Fail "Have the cable and the transceivers replaced, and check the switch port's speed.";
+    PortErrors "port-errors" Fail "Have the fibre cleaned, and the cable and the transceivers reseated or replaced.";
+    SlowCore "slow-core" Fail "Have this processor's cooling checked. If it is sound, return the processor.";
+    SlowMemory "slow-memory" Fail "Have this socket's DIMMs counted and reseated, and check their speed in the BIOS.";
+    DiskError "disk-error" Fail "Have the drive that holds this folder replaced.";
+    NcclRejected "nccl-rejected" Fail REWRITE;
+    NcclIgnored "nccl-ignored" Fail REWRITE;
+    NcclNuma "nccl-numa" Fail REWRITE;
+    NcclAffinity "nccl-affinity" Fail REWRITE;
+    NcclAbsent "nccl-absent" Fail "If the device should be there, have it reseated. If not, the file is for another machine.";
 
     ToolFault "tool-fault" ToolFault "This is a fault in qualify, not in the node. Please report it, with this report.";
 
@@ -131,20 +149,55 @@ codes! {
     TooLittleTested "too-little-tested" Incomplete "Free the GPU of other work, and of MPS or other limits, and run again.";
     RemapPending "remap-pending" Incomplete "Reset this GPU or reboot, so that the row is remapped, and run again.";
     XidUnexplained "xid-application" Incomplete "Programs cause this Xid as well as hardware. Make sure nothing else uses the GPU, and run again; if only this GPU repeats it, return it.";
+    Uncabled "port-uncabled" Incomplete "Run again once the port is cabled.";
+    NoSubnetManager "no-subnet-manager" Incomplete "Start a subnet manager, and run again. If other ports on the fabric are active, have the switch port checked.";
     Interrupted "interrupted" Incomplete "Run again, to the end.";
     RunDied "run-died" Incomplete "Find out from the BMC's and the kernel's logs why the node or the run stopped. A node that dies under load has a power or cooling fault.";
     NotTested "not-tested" Incomplete "Deal with the finding that kept it from being tested, and run again.";
 
     EccDisabled "ecc-disabled" Warn "Turn ECC on and run again.";
-    EccCorrected "ecc-corrected" Warn "Run the burn-in, and return this GPU if the count keeps rising.";
+    EccCorrected "ecc-corrected" Warn "Run the burn-in, and return this part if the count keeps rising.";
     EccHistory "ecc-history" Warn "Ask the vendor about these earlier errors.";
     ThermalSlowdown "thermal-slowdown" Warn "Check the airflow and the inlet temperature.";
-    PcieSlot "pcie-slot" Warn "Check the slot and its BIOS setting. If this is by design, give the generation in the profile.";
-    PcieReplays "pcie-replays" Warn "Run the burn-in, and have this GPU reseated if the count keeps rising.";
+    PcieSlot "pcie-slot" Warn "Check the slot and its BIOS setting. If this is by design, give the link in the profile.";
+    PcieReplays "pcie-replays" Warn "Run the burn-in, and have this card reseated if the count keeps rising.";
     XidWarning "xid-warning" Warn "Look the number up in NVIDIA's Xid catalogue, and run the burn-in.";
+    LogWarning "log-warning" Warn "Run the burn-in, and have the part replaced if it recurs.";
+    LogHistory "log-history" Warn "Ask the vendor about this earlier event.";
+    LogUnread "log-unread" Warn "Run as root, or check the system's journal with `qualify logs`.";
+    CounterHistory "counter-history" Warn "Ask the vendor about these earlier errors.";
+    PortIdle "port-idle" Warn "If the port should be in use, have its cable checked, and list it in the profile's required_ports.";
+    PortWarning "port-warning" Warn "Run the burn-in, and have the cable checked if the count keeps rising.";
+    Unpaired "gpu-unpaired" Warn "Check the order for a NIC that is missing or in the wrong slot.";
+    FirmwareDiffers "firmware-differs" Warn "Have like parts brought to one version.";
+    DimmsDiffer "dimms-differ" Warn "Check the DIMMs against the order.";
+    Acs "acs-redirect" Warn "Turn ACS off on this port, unless the node hosts virtual machines: it slows traffic between GPUs and NICs, or hangs it.";
+    Iommu "iommu-translating" Warn "Boot with iommu=pt, unless the node hosts virtual machines.";
+    NoGpuDirect "no-gpu-direct" Warn "Load nvidia-peermem, or use the open kernel modules on Linux 5.12 or later.";
+    LockedMemory "locked-memory" Warn "Set memlock to unlimited for the users who run jobs.";
+    Governor "cpu-governor" Warn "Set the governor to performance.";
+    UnevenHost "uneven-host" Warn "Run again on a quiet node. In a virtual machine or under a quota, other tenants can cause this.";
+    NcclUnlisted "nccl-unlisted" Warn "Add the device to the file.";
     JournalAtRisk "journal-at-risk" Warn "Give --out a folder on a disk with free space.";
 
     NotCalibrated "not-calibrated" Info "For a tight limit, put floors from a known-good node into a profile.";
     Untested "untested" Info "None.";
+    LogNote "log-note" Info "None.";
     XidNote "xid-note" Info "See the Xids before it.";
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_manual_has_every_finding() {
+        let row = |code: &Code| {
+            let (name, effect, action) = code.entry();
+            format!("| `{name}` | {} | {action} |", serde_json::to_value(effect).unwrap().as_str().unwrap())
+        };
+        let wanted = Vec::from_iter(Code::ALL.iter().map(row)).join("\n");
+        let rows = include_str!("../../docs/findings.md").lines().filter(|line| line.starts_with("| `"));
+        assert!(Vec::from_iter(rows).join("\n") == wanted, "docs/findings.md should have these rows:\n{wanted}");
+    }
 }

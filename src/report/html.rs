@@ -39,9 +39,15 @@ fn distinct<T: PartialEq>(items: impl Iterator<Item = T>) -> Vec<T> {
     })
 }
 
-fn table(check: &CheckResult) -> Table<'_> {
+fn tables(check: &CheckResult) -> Vec<Table<'_>> {
     let mut parts = distinct(check.metrics.iter().map(|metric| metric.part.as_str()));
     parts.sort_unstable();
+    // No more fit across a printed page.
+    parts.chunks(8).map(|parts| table(check, parts.to_vec())).collect()
+}
+
+fn table<'r>(check: &'r CheckResult, parts: Vec<&'r str>) -> Table<'r> {
+    let shown = || check.metrics.iter().filter(|metric| parts.contains(&metric.part.as_str()));
     let cell = |metric: &Metric| {
         let blamed = check
             .findings
@@ -50,7 +56,7 @@ fn table(check: &CheckResult) -> Table<'_> {
         Cell { text: rounded(metric.value), low: blamed || metric.floor.is_some_and(|floor| metric.value < floor) }
     };
     let row = |name| {
-        let metrics: Vec<&Metric> = check.metrics.iter().filter(|metric| metric.name == name).collect();
+        let metrics: Vec<&Metric> = shown().filter(|metric| metric.name == name).collect();
         let of_part = |part: &&str| metrics.iter().find(|metric| metric.part == *part).map(|metric| cell(metric));
         Row {
             name,
@@ -59,14 +65,14 @@ fn table(check: &CheckResult) -> Table<'_> {
             cells: parts.iter().map(|part| of_part(part).unwrap_or_default()).collect(),
         }
     };
-    let rows = distinct(check.metrics.iter().map(|metric| metric.name.as_str())).into_iter().map(row).collect();
+    let rows = distinct(shown().map(|metric| metric.name.as_str())).into_iter().map(row).collect();
     Table { check: &check.id, parts, rows }
 }
 
 pub fn render(report: &Report) -> Result<String, minijinja::Error> {
     let causes: Vec<_> =
         report.causes().into_iter().map(|finding| (report.describe_part(&finding.part), finding)).collect();
-    let tables: Vec<Table> = report.checks.iter().filter(|check| !check.metrics.is_empty()).map(table).collect();
+    let tables: Vec<Table> = report.checks.iter().flat_map(tables).collect();
     let gpus: Vec<&str> = report.parts.iter().filter(|part| part.kind == "gpu").map(|part| part.id.as_str()).collect();
     let mut environment = Environment::new();
     environment.add_filter("span", span);

@@ -8,7 +8,7 @@ mod plot;
 
 use serde::{Deserialize, Serialize};
 
-pub use finding::{Code, Effect, Finding};
+pub use finding::{Code, Effect, Finding, Severity};
 
 pub const FORMAT: u32 = 1;
 /// The id of the part that stands for the whole machine.
@@ -40,6 +40,7 @@ pub struct Report {
     pub run: Run,
     pub parts: Vec<Part>,
     pub checks: Vec<CheckResult>,
+    pub inventory: crate::node::Inventory,
     pub stages: Vec<StageSpan>,
     pub telemetry: Telemetry,
 }
@@ -158,6 +159,11 @@ impl Report {
                 causes.push(finding);
             }
         }
+        if causes.iter().all(|cause| cause.effect < Effect::Incomplete) {
+            causes.extend(
+                self.checks.iter().flat_map(|check| &check.findings).filter(|finding| finding.is(Code::NotTested)),
+            );
+        }
         causes.sort_by_key(|finding| std::cmp::Reverse(finding.effect));
         causes
     }
@@ -169,7 +175,7 @@ impl Report {
     }
 }
 
-/// The GPU of an SM; any other part itself.
+/// The GPU of an SM and the NIC of a port; any other part itself.
 pub fn whole_part(id: &str) -> &str {
     id.split_once('/').map_or(id, |(whole, _)| whole)
 }

@@ -1,11 +1,12 @@
 //! Folds a journal into a report. A live run, `status` and `recover` all come through here.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::compare;
 use super::journal::{Entry, Record};
 use super::telemetry::Point;
 use crate::checks::{Answer, CHECKED_LOAD, Judgement};
+use crate::node::{Inventory, PciAddress};
 use crate::report::{
     self, CheckResult, Code, Effect, Finding, Keep, Metric, NODE, Part, Report, Run, Series, StageSpan, Status,
     Telemetry, Verdict, span, whole_part,
@@ -28,6 +29,7 @@ pub struct Fold {
     promote: Vec<String>,
     has_order: bool,
     parts: Vec<Part>,
+    inventory: Inventory,
     checks: Vec<Check>,
     stages: Vec<StageSpan>,
     telemetry: Telemetry,
@@ -88,7 +90,8 @@ impl Fold {
                 (self.run, self.promote, self.has_order) = ((**run).clone(), promote.clone(), *has_order);
                 checks.iter().for_each(|id| _ = self.check(id));
             }
-            Entry::Survey { parts, libraries, planned_seconds } => {
+            Entry::Survey { parts, inventory, libraries, planned_seconds } => {
+                self.inventory = (**inventory).clone();
                 (self.parts, self.run.libraries) = (parts.clone(), libraries.clone());
                 self.planned_end = record.at + planned_seconds;
             }
@@ -165,22 +168,33 @@ impl Fold {
         CheckResult { id: check.id.clone(), status, seconds: check.seconds, metrics: check.metrics.clone(), findings }
     }
 
-    /// The SMs and CPUs that findings name.
+    /// The parts that only a finding or a metric names, such as an SM, a core, a port or a link.
     fn named_parts(&self, checks: &[CheckResult]) -> Vec<Part> {
-        let mut parts = BTreeMap::new();
-        for id in checks.iter().flat_map(|check| &check.findings).map(|finding| &finding.part) {
-            let whole = self.parts.iter().find(|part| part.id == whole_part(id));
-            let part = match whole {
-                Some(whole) if whole.id == *id => continue,
-                Some(gpu) => {
-                    Part { kind: "sm".into(), parent: Some(gpu.id.clone()), pci: gpu.pci.clone(), ..Part::default() }
-                }
-                None if id == NODE => Part { kind: NODE.into(), ..Part::default() },
-                None => Part { kind: "core".into(), parent: Some(NODE.into()), ..Part::default() },
+        let named = checks.iter().flat_map(|check| {
+            check.findings.iter().map(|finding| &finding.part).chain(check.metrics.iter().map(|metric| &metric.part))
+        });
+        let part = |id: &String| {
+            let (kind, place) = whole_part(id).split_once(':').unwrap_or((NODE, ""));
+            let (kind, parent) = match (kind, whole_part(id) != id) {
+                ("gpu", true) => ("sm", whole_part(id)),
+                ("nic", true) => ("port", whole_part(id)),
+                ("cpu", _) => ("core", NODE),
+                _ => (kind, NODE),
             };
-            parts.insert(id, Part { id: id.clone(), ..part });
-        }
-        parts.into_values().collect()
+            let pci = place.parse::<PciAddress>().ok().map(String::from);
+            Part {
+                id: id.clone(),
+                kind: kind.into(),
+                parent: (id != NODE).then(|| parent.into()),
+                pci,
+                ..Part::default()
+            }
+        };
+        BTreeSet::from_iter(named)
+            .into_iter()
+            .filter(|id| self.parts.iter().all(|part| part.id != **id))
+            .map(part)
+            .collect()
     }
 
     fn checked_load_seconds(&self) -> f64 {
@@ -191,7 +205,7 @@ impl Fold {
     }
 
     fn headline(&self, report: &Report) -> String {
-        let gpus = self.parts.iter().filter(|part| part.kind == "gpu").count();
+        let gpus = self.parts.iter().filter(|part| part.class.is_some()).count();
         let suite = format!("{}the {} suite", if self.run.partial { "part of " } else { "" }, self.run.suite);
         let causes = report.causes();
         let mut headline = match (report.verdict, gpus) {
@@ -203,7 +217,7 @@ impl Fold {
             }
             (Verdict::Fail, _) => {
                 let failed = causes.iter().filter(|cause| cause.effect == Effect::Fail);
-                let parts: std::collections::BTreeSet<&str> = failed.map(|cause| whole_part(&cause.part)).collect();
+                let parts: BTreeSet<&str> = failed.map(|cause| whole_part(&cause.part)).collect();
                 format!("The node failed {suite}. At fault: {}.", Vec::from_iter(parts).join(", "))
             }
         };
@@ -233,6 +247,7 @@ impl Fold {
             run: Run { checked_load_seconds: self.checked_load_seconds(), ..self.run.clone() },
             parts: [self.parts.clone(), self.named_parts(&checks)].concat(),
             checks,
+            inventory: self.inventory.clone(),
             stages: self.stages.clone(),
             telemetry: self.telemetry.clone(),
         };

@@ -13,6 +13,7 @@ use ssh_key::PublicKey;
 
 use super::telemetry::Point;
 use crate::checks::Judgement;
+use crate::node::Inventory;
 use crate::report::keys::{Signer, seal_is_valid};
 use crate::report::{Named, Part, Run};
 
@@ -46,6 +47,7 @@ pub enum Entry {
     },
     Survey {
         parts: Vec<Part>,
+        inventory: Box<Inventory>,
         libraries: Vec<Named>,
         planned_seconds: f64,
     },

@@ -4,8 +4,10 @@
 mod compare;
 mod crew;
 mod fold;
+mod inspector;
 pub mod journal;
 mod launcher;
+mod log;
 mod monitor;
 mod parts;
 mod protocol;
@@ -17,10 +19,11 @@ mod telemetry;
 pub mod worker;
 
 pub use fold::Fold;
+pub use log::Progress;
 pub use protocol::Task;
 pub use site::Site;
 pub use suite::{Request, Stage, Suite};
-pub use supervisor::{Progress, run};
+pub use supervisor::run;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -30,6 +33,8 @@ pub enum Error {
     Image(#[from] crate::image::Error),
     #[error(transparent)]
     Profile(#[from] crate::profile::Error),
+    #[error(transparent)]
+    Capture(#[from] crate::node::CaptureError),
     #[error(transparent)]
     Journal(#[from] journal::Error),
     #[error("no report could be written to {path}: {source}")]

@@ -1,4 +1,4 @@
-//! Watches every GPU for the whole run, through one NVML worker each and through the kernel log.
+//! Watches every GPU for the whole run, through one NVML worker each.
 
 use std::collections::BTreeMap;
 
@@ -10,8 +10,9 @@ use crate::checks::Judgement;
 use crate::checks::detect::Survey;
 use crate::checks::failure::Failure;
 use crate::checks::health::{Tracker, xids_unheard};
-use crate::node::{KernelLog, PciAddress};
-use crate::profile::Expected;
+use crate::logs::{self, EventCode, XidClass, xid_class};
+use crate::node::PciAddress;
+use crate::report::Severity;
 
 struct Watched {
     pci: PciAddress,
@@ -25,24 +26,18 @@ struct Watched {
 
 pub struct Monitor {
     gpus: BTreeMap<WorkerId, Watched>,
-    log: Option<KernelLog>,
+    has_log: bool,
     pub telemetry: Telemetry,
     /// The burn should be holding the GPUs at their power limits.
     pub at_peak: bool,
 }
 
 impl Monitor {
-    pub fn start(
-        site: &mut Site,
-        survey: Option<&Survey>,
-        expected: &Expected,
-        log: Option<KernelLog>,
-        telemetry: Telemetry,
-    ) -> Self {
+    pub fn start(site: &mut Site, survey: Option<&Survey>, has_log: bool, telemetry: Telemetry) -> Self {
         let mut gpus = BTreeMap::new();
         for gpu in survey.iter().filter(|survey| !survey.another_run).flat_map(|survey| &survey.gpus) {
             let Some(identity) = gpu.identity() else { continue };
-            let tracker = Tracker::new(gpu.part(), identity.clone(), expected.clone());
+            let tracker = Tracker::new(gpu.part(), identity.clone(), site.profile.gpu.clone());
             let watched = Watched {
                 pci: gpu.pci,
                 part: gpu.part(),
@@ -54,7 +49,7 @@ impl Monitor {
             };
             gpus.insert(site.start(Task::Watch(gpu.pci), None, [0, 1], Deadline::Silence(site.patience)), watched);
         }
-        Self { gpus, log, telemetry, at_peak: false }
+        Self { gpus, has_log, telemetry, at_peak: false }
     }
 
     pub fn is_ready(&self) -> bool {
@@ -95,7 +90,9 @@ impl Monitor {
                     self.telemetry.add(&gpu.part, &sample);
                     gpu.tracker.observe(&sample, self.at_peak)
                 }
-                Ok(Watch::Xid(number)) => gpu.tracker.xid(number),
+                // The log has these too, and says whether they are fatal.
+                Ok(Watch::Xid(number)) if self.has_log && xid_class(number).0 == XidClass::Link => Judgement::default(),
+                Ok(Watch::Xid(number)) => gpu.tracker.xid(number, None),
                 Ok(Watch::EventsLost) => {
                     gpu.has_events = false;
                     Judgement::default()
@@ -106,10 +103,11 @@ impl Monitor {
         })
     }
 
-    pub fn read_log(&mut self) -> Vec<Judgement> {
-        let xids = self.log.as_mut().map(KernelLog::new_xids).unwrap_or_default();
-        let judge = |(pci, number)| Some(self.gpus.values_mut().find(|gpu| gpu.pci == pci)?.tracker.xid(number));
-        xids.into_iter().filter_map(judge).collect()
+    /// `None` unless the event is an Xid of a GPU that is watched.
+    pub fn judge_xid(&self, logs::Event { notice, .. }: &logs::Event) -> Option<Judgement> {
+        let ("xid", EventCode::Number(number)) = (notice.kind, notice.code) else { return None };
+        let gpu = self.gpus.values().find(|gpu| Some(gpu.pci) == notice.pci)?;
+        Some(gpu.tracker.xid(number, Some(notice.severity == Severity::Fail)))
     }
 
     pub fn peak_power(&mut self) -> Vec<Judgement> {
@@ -117,8 +115,7 @@ impl Monitor {
     }
 
     /// Silence about Xids means something only if they could have been heard.
-    pub fn judge_evidence(&self) -> Vec<Judgement> {
-        let log_is_whole = self.log.as_ref().is_some_and(|log| !log.has_gap);
+    pub fn judge_evidence(&self, log_is_whole: bool) -> Vec<Judgement> {
         let unheard = self.gpus.values().filter(|gpu| !gpu.has_events && !log_is_whole);
         unheard.map(|gpu| xids_unheard(&gpu.part).into()).collect()
     }

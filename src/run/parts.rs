@@ -1,9 +1,10 @@
-//! Describes the node and its GPUs as the parts of a report.
+//! Describes the node and what it is made of as the parts of a report.
 
 use std::collections::BTreeMap;
 
+use super::Site;
 use crate::checks::detect::{Sighting, Survey};
-use crate::node::Host;
+use crate::node::{Card, Inventory};
 use crate::profile::{Model, Models};
 use crate::report::{NODE, Part};
 
@@ -20,43 +21,90 @@ pub fn model<'m>(gpu: &Sighting, models: &'m Models) -> &'m Model {
     models.find(id, gpu.identity().and_then(|identity| identity.default_power_watts))
 }
 
-pub fn node(host: Host, survey: Option<&Survey>) -> Part {
+fn node(Site { inventory, profile, .. }: &Site) -> Part {
+    let (host, processors) = (&inventory.host, &inventory.processors);
+    let counts = format!("{} sockets, {} cores, {} threads", processors.sockets, processors.cores, processors.threads);
+    let mut details = details([
+        ("platform", profile.platform.clone()),
+        ("processor", processors.name.as_ref().map(|name| format!("{name} ({counts})"))),
+        ("memory", host.memory_bytes.map(gibibytes)),
+        ("ignored_CUDA_VISIBLE_DEVICES", std::env::var("CUDA_VISIBLE_DEVICES").ok()),
+    ]);
+    details.extend(host.versions.clone());
     Part {
         id: NODE.into(),
-        kind: "node".into(),
-        serial: host.serial,
-        model: host.product,
-        details: details([
-            ("processor", host.processor),
-            ("memory", host.memory_bytes.map(gibibytes)),
-            ("kernel", host.kernel),
-            ("nvidia_driver", survey.and_then(|survey| survey.driver.clone().ok())),
-            ("ignored_CUDA_VISIBLE_DEVICES", std::env::var("CUDA_VISIBLE_DEVICES").ok()),
-        ]),
+        kind: NODE.into(),
+        serial: host.serial.clone(),
+        model: host.product.clone(),
+        details,
         ..Part::default()
     }
 }
 
-pub fn gpu(gpu: &Sighting, models: &Models) -> Part {
-    let (identity, pci_id, model) = (gpu.identity(), gpu.bus.as_ref().map(|bus| bus.id.clone()), model(gpu, models));
-    let watts = identity.and_then(|identity| identity.default_power_watts);
+fn card(card: &Card, inventory: &Inventory) -> Part {
+    let ports = card
+        .ports
+        .iter()
+        .map(|port| format!("{} {} Gb/s", port.state.as_deref().unwrap_or("?"), port.gigabits.unwrap_or(0.0)));
     Part {
-        id: gpu.part(),
-        kind: "gpu".into(),
+        id: card.part(),
+        kind: card.kind.key().into(),
         parent: Some(NODE.into()),
-        pci: Some(gpu.pci.to_string()),
-        serial: identity.and_then(|identity| identity.serial.clone()),
-        uuid: identity.map(|identity| identity.uuid.clone()),
-        model: identity.map(|identity| identity.name.clone()),
-        class: identity
-            .map(|identity| format!("{} at {} W", pci_id.as_ref().unwrap_or(&identity.name), watts.unwrap_or(0))),
+        pci: card.pci.map(String::from),
+        serial: card.serial.clone(),
+        uuid: card.uuid.clone(),
+        model: card.model.clone(),
+        class: None,
         details: details([
-            ("firmware", identity.and_then(|identity| identity.firmware.clone())),
-            ("memory", identity.filter(|identity| !identity.mig).map(|identity| gibibytes(identity.memory_bytes))),
-            ("SMs", gpu.properties().map(|properties| properties.sms.to_string())),
-            ("PCIe", identity.and_then(|identity| identity.best_link).map(|link| link.to_string())),
-            ("floors", identity.map(|_| format!("for {} (cards measured: {})", model.name, model.cards))),
-            ("id", pci_id),
+            ("name", Some(card.name.clone()).filter(|name| !name.is_empty() && card.kind.part(name) != card.part())),
+            ("id", card.id.clone()),
+            ("firmware", card.firmware.clone()),
+            ("size", card.bytes.filter(|&bytes| bytes > 0).map(gibibytes)),
+            ("NUMA_node", card.numa_node.map(|node| node.to_string())),
+            ("PCIe", inventory.working_link(card).map(|link| link.to_string())),
+            ("peer_links", card.peer_links.filter(|&links| links > 0).map(|links| links.to_string())),
+            ("ports", ports.reduce(|all, port| format!("{all}, {port}"))),
         ]),
     }
+}
+
+/// Adds what the survey knows to a GPU, which the bus may not have.
+fn gpu(gpu: &Sighting, Site { inventory, models, .. }: &Site) -> Part {
+    let unlisted = Card { pci: Some(gpu.pci), ..Card::default() };
+    let mut part = card(inventory.card_at(gpu.pci).unwrap_or(&unlisted), inventory);
+    let (Some(identity), model) = (gpu.identity(), model(gpu, models)) else { return part };
+    let product = gpu.bus.as_ref().map_or(&identity.name, |bus| &bus.id);
+    part.class = Some(format!("{product} at {} W", identity.default_power_watts.unwrap_or(0)));
+    (part.serial, part.uuid, part.model) =
+        (identity.serial.clone(), Some(identity.uuid.clone()), Some(identity.name.clone()));
+    part.details.extend(details([
+        ("SMs", gpu.properties().map(|properties| properties.sms.to_string())),
+        ("PCIe", identity.best_link.map(|link| link.to_string())),
+        ("floors", Some(format!("for {} (cards measured: {})", model.name, model.cards))),
+    ]));
+    part
+}
+
+pub fn all(site: &Site, survey: Option<&Survey>) -> Vec<Part> {
+    let (inventory, sighted) = (&site.inventory, survey.map_or(&[][..], |survey| &survey.gpus));
+    let mut parts = vec![node(site)];
+    parts.extend(sighted.iter().map(|sighting| gpu(sighting, site)));
+    for other in inventory.cards().map(|other| card(other, inventory)) {
+        if parts.iter().all(|part| part.id != other.id) {
+            parts.push(other);
+        }
+    }
+    parts.extend(inventory.dimms.iter().flatten().map(|dimm| Part {
+        id: dimm.part(),
+        kind: "dimm".into(),
+        parent: Some(NODE.into()),
+        serial: dimm.serial.clone(),
+        model: dimm.part_number.clone(),
+        details: details([
+            ("size", Some(gibibytes(dimm.bytes))),
+            ("MT/s", dimm.megatransfers.map(|speed| speed.to_string())),
+        ]),
+        ..Part::default()
+    }));
+    parts
 }

@@ -9,9 +9,6 @@ use super::{Error, Fold};
 use crate::report::keys::{Signer, fingerprint, random_bytes};
 use crate::report::{Report, Run, folder};
 
-const TMPFS: i64 = 0x0102_1994;
-const RAMFS: i64 = 0x8584_58f6;
-
 pub struct Written {
     pub report: Report,
     pub folder: PathBuf,
@@ -108,10 +105,6 @@ impl<'s> Recorder<'s> {
 
     pub fn now(&self) -> f64 {
         self.started.elapsed().as_millis() as f64 / 1e3
-    }
-
-    pub fn is_in_memory(&self) -> bool {
-        rustix::fs::statfs(&self.folder).is_ok_and(|kind| [TMPFS, RAMFS].contains(&kind.f_type))
     }
 
     pub fn record(&mut self, entry: Entry) {

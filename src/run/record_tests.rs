@@ -74,7 +74,7 @@ fn simulate_a_day(out: &Path) {
     let gpus: Vec<String> = (0..8).map(|index| format!("gpu:0000:{index}b:00.0")).collect();
     let parts = gpus.iter().map(|id| Part { id: id.clone(), kind: "gpu".into(), ..Part::default() }).collect();
     let (mut recorder, mut telemetry) = (begin(out, &signer), Telemetry::new(planned_seconds, 0.0, None));
-    recorder.record_at(0.0, Entry::Survey { parts, libraries: Vec::new(), planned_seconds });
+    recorder.record_at(0.0, Entry::Survey { parts, inventory: Box::default(), libraries: Vec::new(), planned_seconds });
 
     let mut now = 0.0;
     for stage in stages {

@@ -17,9 +17,10 @@ use super::{Error, Request, parts};
 use crate::checks::Judgement;
 use crate::checks::detect::{Sighting, Survey};
 use crate::checks::failure::Failure;
+use crate::checks::node::Facts;
 use crate::image::Payload;
-use crate::node::{Root, Vendor};
-use crate::profile::Models;
+use crate::node::{Inventory, NcclFile, PciAddress, Root, Vendor};
+use crate::profile::{Models, Platforms, Profile};
 use crate::report::Code;
 
 /// Enough for a driver to start eight GPUs that it had shut down, or to compile PTX.
@@ -30,6 +31,13 @@ pub struct Site {
     pub payload: Payload,
     pub models: Models,
     pub root: Root,
+    pub inventory: Inventory,
+    /// The user's, over the node's platform.
+    pub profile: Profile,
+    nccl_file: Option<NcclFile>,
+    uncabled: Vec<String>,
+    /// The GPUs that NVML has, once they have been surveyed.
+    watched: Option<Vec<PciAddress>>,
     pub(super) crew: Crew,
     pub patience: Duration,
     /// The number of a signal that asks the run to end, or 0.
@@ -47,12 +55,28 @@ fn decode<T: DeserializeOwned>(reading: Value) -> Result<T, Failure> {
 impl Site {
     /// Verifies the image before anything from it runs.
     pub fn open(request: &Request) -> Result<Self, Error> {
+        Self::open_at(request, Root::open(request.root.as_deref())?)
+    }
+
+    pub fn open_at(request: &Request, root: Root) -> Result<Self, Error> {
         let payload = Payload::load()?;
-        let patience =
-            request.profile.as_ref().and_then(|profile| profile.patience_seconds).unwrap_or(PATIENCE_SECONDS);
+        let (platforms, mut inventory) = (Platforms::load(&payload.topology)?, Inventory::read(&root));
+        inventory.add_driver_facts(root.captured_gpus().unwrap_or_default());
+        inventory.platform = platforms.recognise(&inventory);
+        let profile = platforms.resolve(request.profile.as_ref(), inventory.platform.as_ref(), request.gpus)?;
+        if let Some(unknown) = request.uncabled.iter().find(|name| *name != "all" && !inventory.has_port_named(name)) {
+            let ports = Vec::from_iter(inventory.ports().map(|(_, port)| port.name.as_str())).join(", ");
+            return Err(Error::Usage(format!("--uncabled {unknown}: there is no such port; the node has [{ports}]")));
+        }
+        let patience = profile.patience_seconds.unwrap_or(PATIENCE_SECONDS);
         Ok(Self {
             models: Models::load(&payload.topology)?,
-            root: Root::new(request.root.as_deref()),
+            nccl_file: root.nccl_file(),
+            uncabled: request.uncabled.clone(),
+            watched: None,
+            root,
+            inventory,
+            profile,
             crew: Crew::new(Launcher::new(
                 payload.worker.as_deref(),
                 request.work_dir.as_deref(),
@@ -120,15 +144,15 @@ impl Site {
         ids.iter().map(|id| answers.remove(id).unwrap_or(Err(Failure::Stopped))).collect()
     }
 
-    /// Asks the bus, NVML and CUDA. Each GPU is asked through workers of its own, so that one which hangs, or has
-    /// MIG on, hides no other. Claims the GPUs for as long as the site lasts.
-    pub fn survey(&mut self) -> Survey {
-        let (bus, bus_error) =
-            self.root.gpus().map_or_else(|error| (Vec::new(), Some(error.to_string())), |bus| (bus, None));
-        let claims = self.root.claim(&bus);
-        let another_run = claims.is_none();
-        self.claims = claims.unwrap_or_default();
+    pub fn facts<'f>(&'f self, inventory: &'f Inventory) -> Facts<'f> {
+        let (nccl_file, watched) = (self.nccl_file.as_ref(), self.watched.as_deref());
+        Facts { inventory, profile: &self.profile, nccl_file, uncabled: &self.uncabled, watched }
+    }
 
+    /// Asks the bus and NVML, and adds what NVML says to the inventory. Each GPU is asked through workers of its
+    /// own, so that one which hangs, or has MIG on, hides no other.
+    pub fn identify(&mut self) -> Survey {
+        let bus = self.root.bus_gpus(self.inventory.pci_devices.as_deref().unwrap_or_default());
         let lister = self.start(Task::List, None, [0, 1], Deadline::FirstReading(self.patience));
         let listing = self.answers::<Listing>(&[lister], false).remove(0);
         self.libraries.extend(listing.iter().flat_map(|listing| listing.libraries.clone()));
@@ -146,30 +170,45 @@ impl Site {
             asked.iter().map(|gpu| self.start(Task::Describe(gpu.pci), None, [0, 1], self.deadline(0.0))).collect();
         asked.into_iter().zip(self.answers(&ids, true)).for_each(|(gpu, identity)| gpu.nvml = Some(identity));
 
-        let can_open = |gpu: &&mut Sighting| !another_run && gpu.identity().is_some() && gpu.obstacle().is_none();
-        let asked: Vec<&mut Sighting> = gpus.iter_mut().filter(can_open).collect();
+        let version_in_name =
+            |path: &PathBuf| Some(path.file_name()?.to_str()?.strip_prefix("libnvidia-ml.so.")?.to_owned());
+        let survey = Survey {
+            has_bus: self.inventory.pci_devices.is_some(),
+            driver: driver.map(|(version, _)| version),
+            module_version: self.inventory.host.versions.get("nvidia").cloned(),
+            library_version: self.libraries.iter().find_map(version_in_name),
+            another_run: false,
+            gpus,
+        };
+        self.inventory.add_driver_facts(&survey.driver_facts());
+        if let Ok(version) = &survey.driver {
+            self.inventory.host.versions.insert("nvidia".into(), version.clone());
+        }
+        survey
+    }
+
+    /// Identifies the GPUs, and opens each in CUDA. Claims them for as long as the site lasts.
+    pub fn survey(&mut self) -> Survey {
+        let claims = self.root.claim(self.inventory.gpus.iter().filter_map(|gpu| gpu.pci));
+        let mut survey = Survey { another_run: claims.is_none(), ..self.identify() };
+        self.claims = claims.unwrap_or_default();
+
+        let can_open =
+            |gpu: &&mut Sighting| !survey.another_run && gpu.identity().is_some() && gpu.obstacle().is_none();
+        let asked: Vec<&mut Sighting> = survey.gpus.iter_mut().filter(can_open).collect();
         let ids: Vec<WorkerId> =
             asked.iter().map(|gpu| self.start(Task::Probe, Some(gpu), [0, 1], self.deadline(0.0))).collect();
         for (gpu, probe) in asked.into_iter().zip(self.answers::<Probe>(&ids, true)) {
             self.libraries.extend(probe.iter().flat_map(|probe| probe.libraries.clone()));
             gpu.cuda = Some(probe.map(|probe| probe.properties));
         }
-
-        let version_in_name =
-            |path: &PathBuf| Some(path.file_name()?.to_str()?.strip_prefix("libnvidia-ml.so.")?.to_owned());
-        Survey {
-            bus_error,
-            driver: driver.map(|(version, _)| version),
-            module_version: self.root.nvidia_module_version(),
-            library_version: self.libraries.iter().find_map(version_in_name),
-            another_run,
-            gpus,
-        }
+        self.watched = Some(survey.gpus.iter().filter(|gpu| gpu.identity().is_some()).map(|gpu| gpu.pci).collect());
+        survey
     }
 
     /// What a survey means for `request`.
     pub fn judge(&self, survey: &Survey, request: &Request) -> Judgement {
-        let mut judgement = survey.judge(request.expected_gpus(), request.allow_no_gpu);
+        let mut judgement = survey.judge(self.profile.gpus, request.allow_no_gpu);
         for gpu in survey.usable() {
             let model = parts::model(gpu, &self.models);
             if request.is_resized() {

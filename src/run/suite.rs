@@ -6,7 +6,7 @@ use clap::ValueEnum;
 
 use super::Error;
 use crate::checks::{
-    self, Check, GEMM, GPU_BURN, HOST_BURN, MEASURED, MEMORY_BANDWIDTH, Phase, Settings, detect, health,
+    self, Check, GEMM, GPU_BURN, HOST_BURN, MEASURED, MEMORY_BANDWIDTH, Phase, Settings, detect, health, node,
 };
 use crate::profile::{Profile, Sizes};
 use crate::report::{Code, Effect, span};
@@ -59,6 +59,7 @@ pub struct Request {
     pub profile: Option<Profile>,
     pub gpus: Option<u32>,
     pub allow_no_gpu: bool,
+    pub uncabled: Vec<String>,
     pub challenge: Option<String>,
     pub root: Option<PathBuf>,
     pub work_dir: Option<PathBuf>,
@@ -93,10 +94,6 @@ impl Request {
         self.sizes() != Sizes::default()
     }
 
-    pub fn expected_gpus(&self) -> Option<u32> {
-        self.gpus.or(self.profile.as_ref().and_then(|profile| profile.gpus))
-    }
-
     pub fn settings(&self) -> Settings {
         let sizes = self.sizes();
         Settings {
@@ -107,6 +104,8 @@ impl Request {
             whole_node: self.suite == Suite::BurnIn,
             plant: self.plant,
             baselines: false,
+            disks: self.profile.as_ref().map(|profile| profile.disks.clone()).unwrap_or_default(),
+            work_dir: self.work_dir.clone(),
             sizes,
         }
     }
@@ -115,7 +114,7 @@ impl Request {
         check.id != HOST_BURN.id || self.suite == Suite::BurnIn
     }
 
-    fn selects(&self, id: &str) -> bool {
+    pub fn selects(&self, id: &str) -> bool {
         let listed = |list: &[String]| list.iter().any(|listed| listed == id);
         (self.only.is_empty() || listed(&self.only)) && !listed(&self.skip)
     }
@@ -128,17 +127,25 @@ impl Request {
     pub fn involves_gpus(&self) -> bool {
         self.measured().any(|check| check.needs == checks::Needs::EachGpu)
             || [detect::ID, health::ID].iter().any(|id| self.selects(id))
-            || self.expected_gpus().is_some()
+            || self.gpus.is_some()
     }
 
     /// The ids of the checks that the report will list.
     pub fn check_ids(&self) -> Vec<&'static str> {
         let watching = [detect::ID, health::ID].into_iter().filter(|_| self.involves_gpus());
-        watching.chain(self.measured().map(|check| check.id)).collect()
+        watching
+            .chain(node::all().map(|(id, _)| id).filter(|id| self.selects(id)))
+            .chain(self.measured().map(|check| check.id))
+            .collect()
+    }
+
+    fn left_out(&self) -> Vec<&'static str> {
+        let measured = MEASURED.iter().filter(|check| self.in_suite(check)).map(|check| check.id);
+        node::all().map(|(id, _)| id).chain(measured).filter(|id| !self.selects(id)).collect()
     }
 
     pub fn is_partial(&self) -> bool {
-        self.measured().count() < MEASURED.iter().filter(|check| self.in_suite(check)).count()
+        !self.left_out().is_empty()
     }
 
     pub fn stages(&self) -> Vec<Stage> {
@@ -177,16 +184,15 @@ impl Request {
     }
 
     pub fn departures(&self) -> Vec<String> {
-        let left_out = MEASURED.iter().filter(|check| self.in_suite(check) && !self.selects(check.id));
-        let left_out: Vec<&str> = left_out.map(|check| check.id).collect();
         let sizes = serde_json::to_string(&self.sizes()).unwrap_or_default().replace('"', "");
         let departures = [
-            self.is_partial().then(|| format!("left out {}", left_out.join(", "))),
+            self.is_partial().then(|| format!("left out {}", self.left_out().join(", "))),
             self.duration_seconds
                 .filter(|_| self.suite != Suite::BurnIn)
                 .map(|seconds| format!("a burn of {}", span(seconds))),
             self.is_resized().then(|| format!("the profile's sizes {sizes}")),
             self.root.as_ref().map(|root| format!("facts about the node read from {}", root.display())),
+            (!self.uncabled.is_empty()).then(|| format!("ports said to be uncabled: {}", self.uncabled.join(", "))),
             self.plant.then(|| "faults planted on purpose".to_owned()),
         ];
         departures.into_iter().flatten().collect()
@@ -210,9 +216,6 @@ impl Request {
         }
         if self.check_ids().is_empty() {
             return usage("--only and --skip leave no check to run".into());
-        }
-        if let Some(root) = self.root.as_ref().filter(|root| !root.join("sys").is_dir()) {
-            return usage(format!("--root {}: there is no folder sys in it", root.display()));
         }
         if let Some(folder) = self.work_dir.as_ref().filter(|folder| !folder.is_dir()) {
             return usage(format!("--work-dir {}: there is no such folder", folder.display()));
@@ -271,5 +274,12 @@ mod tests {
             profile.floors = model.typical.clone();
             assert_eq!(Request::default().validate_profile(&profile), Ok(()), "{}", model.name);
         }
+    }
+
+    #[test]
+    fn the_manual_has_every_check_in_order() {
+        let ids =
+            include_str!("../../docs/checks.md").lines().filter_map(|line| line.strip_prefix("| `")?.split('`').next());
+        assert_eq!(Vec::from_iter(ids), Request { suite: Suite::BurnIn, ..Request::default() }.check_ids());
     }
 }

@@ -11,7 +11,9 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use super::compare::HOT;
 use super::crew::{Event, WorkerId};
+use super::inspector::Inspector;
 use super::journal::{self, Entry};
+use super::log::{Log, Progress};
 use super::monitor::Monitor;
 use super::record::{Recorder, Written, new_id};
 use super::site::{Site, TICK};
@@ -22,27 +24,11 @@ use crate::checks::detect::{self, Sighting, Survey};
 use crate::checks::failure::Failure;
 use crate::checks::{Check, GPU_BURN, Judgement, Needs, Phase, Subject, health};
 use crate::image::sha512;
-use crate::node::KernelLog;
-use crate::profile::Profile;
 use crate::report::keys::{Signer, fingerprint};
-use crate::report::{Code, Effect, Finding, NODE, Named, Run};
+use crate::report::{Code, Finding, NODE, Named, Run};
 
 /// How long an interrupted run waits for the last look at the GPUs' health.
 const PARTING_TIME: Duration = Duration::from_secs(3);
-
-/// What a person who is watching is told.
-pub enum Progress {
-    Began {
-        folder: PathBuf,
-    },
-    /// `left_seconds` runs from its start to the end of the run.
-    Stage {
-        name: String,
-        seconds: f64,
-        left_seconds: f64,
-    },
-    Found(Finding),
-}
 
 /// One worker's part in a stage.
 struct Job<'r> {
@@ -52,53 +38,14 @@ struct Job<'r> {
     outcome: Option<Result<(), Failure>>,
 }
 
-/// Where findings go: the journal, and the person watching.
-struct Log<'r> {
-    recorder: Recorder<'r>,
-    progress: Sender<Progress>,
-    /// The GPUs that get no more work.
-    retired: BTreeSet<String>,
-}
-
-impl Log<'_> {
-    fn judged(&mut self, check: &str, mut judgement: Judgement) {
-        for finding in &judgement.findings {
-            if [Code::ThermalStop, Code::GpuLost].iter().any(|&code| finding.is(code)) {
-                self.retired.insert(finding.part.clone());
-            }
-            if finding.effect > Effect::Info
-                && !finding.is(Code::NotTested)
-                && !self.recorder.fold.has_found(check, finding)
-            {
-                let _ = self.progress.send(Progress::Found(finding.clone()));
-            }
-        }
-        // A storm of one Xid must not fill the disk.
-        judgement.findings.retain(|finding| check != health::ID || !self.recorder.fold.has_found(check, finding));
-        if !judgement.is_empty() {
-            self.recorder.record(Entry::Judged { check: check.into(), judgement });
-        }
-    }
-
-    fn stage(&mut self, name: &str, seconds: f64, left_seconds: f64) {
-        self.recorder.record(Entry::Stage { name: name.into(), left_seconds });
-        let _ = self.progress.send(Progress::Stage { name: name.into(), seconds, left_seconds });
-    }
-
-    fn ran(&mut self, check: &str, since: f64, applicable: bool, last: bool) {
-        let seconds = ((self.recorder.now() - since) * 1e3).round() / 1e3;
-        self.recorder.record(Entry::Ran { check: check.into(), seconds, applicable, last });
-    }
-}
-
 struct Supervisor<'r> {
     request: &'r Request,
-    profile: Profile,
     survey: Option<&'r Survey>,
     /// GPU checks do not apply, since the node has no GPU and should have none.
     host_only: bool,
     site: Site,
     monitor: Monitor,
+    inspector: Inspector<'r>,
     log: Log<'r>,
     last_pumped: Instant,
 }
@@ -113,9 +60,8 @@ impl<'r> Supervisor<'r> {
             Some(Ok(judgement)) => (Some(judgement), None),
             unclaimed => (None, unclaimed.and_then(Result::err)),
         };
-        for judgement in judgement.into_iter().chain(self.monitor.read_log()) {
-            self.log.judged(health::ID, judgement);
-        }
+        judgement.into_iter().for_each(|judgement| self.log.judged(health::ID, judgement));
+        self.inspector.read_log(&self.site, &self.monitor, &mut self.log);
         if let Some(point) = self.monitor.telemetry.take_point(now, || self.site.root.activity()) {
             self.log.recorder.record(Entry::Telemetry(point));
         }
@@ -156,7 +102,7 @@ impl<'r> Supervisor<'r> {
             for (rank, &gpu) in targets.iter().enumerate() {
                 // A floor that follows from the link holds only for copies of the full size.
                 let identity = gpu.and_then(Sighting::identity).filter(|_| !self.request.is_resized());
-                let link = identity.and_then(|identity| health::expected_link(identity, &self.profile.gpu));
+                let link = identity.and_then(|identity| health::expected_link(identity, &self.site.profile.gpu));
                 let subject = Subject { part: gpu.map_or(NODE.to_owned(), Sighting::part), link };
                 self.monitor.note_load(&subject.part);
                 let task = Task::Check { id: check.id.into(), settings: stage.settings.clone() };
@@ -179,7 +125,8 @@ impl<'r> Supervisor<'r> {
             if hot && metric.least_share.is_some() {
                 metric.name += HOT;
             }
-            let agreed = self.profile.floors.get(job.check.id).and_then(|floors| floors.get(&metric.name)).copied();
+            let agreed =
+                self.site.profile.floors.get(job.check.id).and_then(|floors| floors.get(&metric.name)).copied();
             metric.floor = agreed.or(model.and_then(|model| model.floor(job.check.id, &metric.name))).or(metric.floor);
         }
         judgement
@@ -236,6 +183,7 @@ impl<'r> Supervisor<'r> {
                 self.log.stage(&stage.name, stage.seconds(gpus), planned_seconds(&stages[index..], gpus));
             }
             let ran = self.run_stage(stage);
+            self.inspector.read_counters(&self.site, &mut self.log, false);
             for check in &stage.checks {
                 let comes_again = later.iter().flat_map(|stage| &stage.checks).any(|later| later.id == check.id);
                 self.log.ran(check.id, started, ran.contains(&check.id), !comes_again && !self.site.is_interrupted());
@@ -260,7 +208,7 @@ impl<'r> Supervisor<'r> {
             .chain(no_gpu)
             .map(|part| Finding::new(Code::NotTested, &part, "Its health could not be read.").into());
         self.monitor
-            .judge_evidence()
+            .judge_evidence(self.inspector.log_is_whole())
             .into_iter()
             .chain(untested)
             .for_each(|judgement| self.log.judged(health::ID, judgement));
@@ -276,7 +224,7 @@ fn begin<'s>(request: &Request, site: &Site, out: Option<&Path>, signer: &'s Sig
     let profile = request.profile.as_ref();
     let run = Run {
         id: new_id(),
-        node: site.root.host().name,
+        node: site.inventory.host.name.clone(),
         started: humantime::format_rfc3339_seconds(SystemTime::now().max(SystemTime::UNIX_EPOCH)).to_string(),
         suite: request.suite.name().into(),
         suite_version: SUITE_VERSION,
@@ -299,21 +247,21 @@ fn begin<'s>(request: &Request, site: &Site, out: Option<&Path>, signer: &'s Sig
         run,
         checks: request.check_ids().into_iter().map(String::from).collect(),
         promote: profile.map(|profile| profile.promote.clone()).unwrap_or_default(),
-        has_order: profile.is_some_and(|profile| profile.gpus.is_some()),
+        has_order: site.profile.is_agreed && site.profile.gpus.is_some(),
     };
     Recorder::begin(out, run, start, signer)
 }
 
 /// Records what the survey found, and judges it.
 fn record_survey(log: &mut Log, request: &Request, site: &Site, survey: Option<&Survey>, planned_seconds: f64) {
-    let gpus = survey.iter().flat_map(|survey| &survey.gpus).map(|gpu| parts::gpu(gpu, &site.models));
-    let parts = [parts::node(site.root.host(), survey)].into_iter().chain(gpus).collect();
+    let parts = parts::all(site, survey);
     let digest = |path: &PathBuf| Named {
         name: path.display().to_string(),
         sha512: std::fs::read(path).map(|bytes| sha512(&bytes)).unwrap_or_default(),
     };
     log.recorder.record(Entry::Survey {
         parts,
+        inventory: Box::new(site.inventory.clone()),
         libraries: site.libraries.iter().map(digest).collect(),
         planned_seconds,
     });
@@ -341,7 +289,7 @@ pub fn run(
     let recorder = begin(request, &site, out, signer)?;
     let _ = progress.send(Progress::Began { folder: recorder.folder.clone() });
     let mut log = Log { recorder, progress, retired: BTreeSet::new() };
-    if request.suite == Suite::BurnIn && log.recorder.is_in_memory() {
+    if request.suite == Suite::BurnIn && crate::node::is_in_memory(&log.recorder.folder) {
         warn_about_journal(
             &mut log,
             request,
@@ -349,23 +297,25 @@ pub fn run(
         );
     }
 
-    let (stages, kernel_log) = (request.stages(), KernelLog::follow(&site.root));
+    let (stages, mut inspector) = (request.stages(), Inspector::new(request, &site));
     let survey = request.involves_gpus().then(|| {
-        log.stage(detect::ID, 1.0, 1.0 + planned_seconds(&stages, site.root.gpus().map_or(0, |gpus| gpus.len())));
+        log.stage("survey", 1.0, 1.0 + planned_seconds(&stages, site.inventory.gpus.len()));
         site.survey()
     });
     let survey = survey.as_ref();
     let gpus = survey.map_or(0, |survey| survey.usable().count());
     record_survey(&mut log, request, &site, survey, planned_seconds(&stages, gpus));
+    inspector.begin(&site, &mut log);
 
-    let (profile, watched_since) = (request.profile.clone().unwrap_or_default(), log.recorder.now());
+    let watched_since = log.recorder.now();
     let telemetry = Telemetry::new(planned_seconds(&stages, gpus), watched_since, site.root.activity());
-    let monitor = Monitor::start(&mut site, survey, &profile.gpu, kernel_log, telemetry);
-    let host_only = survey.is_some_and(|survey| survey.is_host_only(request.expected_gpus(), request.allow_no_gpu));
+    let monitor = Monitor::start(&mut site, survey, inspector.log_is_whole(), telemetry);
+    let host_only = survey.is_some_and(|survey| survey.is_host_only(site.profile.gpus, request.allow_no_gpu));
     let mut supervisor =
-        Supervisor { request, profile, survey, host_only, site, monitor, log, last_pumped: Instant::now() };
+        Supervisor { request, survey, host_only, site, monitor, inspector, log, last_pumped: Instant::now() };
     supervisor.run_stages(&stages, gpus);
     supervisor.end_watch(watched_since);
+    supervisor.inspector.end(&supervisor.site, &supervisor.monitor, &mut supervisor.log);
 
     let Supervisor { site, mut log, .. } = supervisor;
     if let Some(error) = &log.recorder.journal_error {

@@ -1,5 +1,6 @@
 //! Tests of the product from the outside: through its command line and the files that it writes.
 
 mod cargo_build;
+mod node;
 mod outcome;
 mod shipped;

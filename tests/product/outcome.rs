@@ -90,9 +90,17 @@ impl Report {
 
     /// The code and part of every finding that is more than a note or a consequence of another.
     pub fn blames(&self) -> Vec<String> {
-        let causes = self.findings().filter(|finding| finding["severity"] != "info" && finding["code"] != "not-tested");
-        let blames = causes.map(|finding| format!("{} {}", text(&finding["code"]), text(&finding["part"])));
-        Vec::from_iter(BTreeSet::from_iter(blames))
+        self.named(|finding| finding["severity"] != "info" && finding["code"] != "not-tested")
+    }
+
+    /// Those of them that fail the node.
+    pub fn failures(&self) -> Vec<String> {
+        self.named(|finding| finding["severity"] == "fail")
+    }
+
+    fn named(&self, counts: fn(&&Value) -> bool) -> Vec<String> {
+        let name = |finding: &Value| format!("{} {}", text(&finding["code"]), text(&finding["part"]));
+        Vec::from_iter(BTreeSet::from_iter(self.findings().filter(counts).map(name)))
     }
 
     /// The parts that have this metric.

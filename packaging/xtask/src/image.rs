@@ -11,19 +11,20 @@ use crate::{cargo, run, target_dir, workspace};
 
 const TARGET: &str = "x86_64-unknown-linux-gnu";
 
-/// Builds the program with `flags` for its last step only, so that both programs share all their libraries.
-fn link(toolchain: &Toolchain, flags: &[String], to: &Path) -> Result<()> {
+/// Builds the program, with `flags` for its last step only.
+fn link(toolchain: &Toolchain, profile: &str, flags: &[String], to: &Path) -> Result<()> {
     let cargo_home =
         std::env::var_os("CARGO_HOME").map(PathBuf::from).or(std::env::home_dir().map(|home| home.join(".cargo")));
     // Panic messages would otherwise carry the paths of the machine that built them.
     let remap = format!("--remap-path-prefix={}=cargo", cargo_home.context("CARGO_HOME is unknown")?.display());
     run(cargo()
-        .args(["rustc", "--locked", "--release", "--no-default-features", "--bin", "qualify", "--target", TARGET, "--"])
+        .args(["rustc", "--locked", "--profile", profile, "--no-default-features", "--bin", "qualify"])
+        .args(["--target", TARGET, "--", "-Cstrip=symbols"])
         .args(flags)
         .env("CARGO_ENCODED_RUSTFLAGS", remap)
         .env(format!("CC_{TARGET}"), toolchain.gnu("gcc"))
         .env(format!("AR_{TARGET}"), toolchain.gnu("ar")))?;
-    fs::copy(target_dir().join(TARGET).join("release/qualify"), to)?;
+    fs::copy(target_dir().join(TARGET).join(profile).join("qualify"), to)?;
     Ok(())
 }
 
@@ -43,12 +44,16 @@ fn worker_flags(toolchain: &Toolchain, staging: &Path) -> Result<Vec<String>> {
 }
 
 pub fn build(toolchain: &Toolchain) -> Result<PathBuf> {
-    let (staging, dist) = (target_dir().join("image"), workspace().join("dist"));
+    let (staging, dist) = (target_dir().join("staging"), workspace().join("dist"));
     let (worker, supervisor, unfinished) =
         (staging.join("qualify-worker"), staging.join("supervisor"), dist.join(".qualify"));
     [&staging, &dist].into_iter().try_for_each(fs::create_dir_all)?;
-    link(toolchain, &worker_flags(toolchain, &staging)?, &worker)?;
-    link(toolchain, &["-Ctarget-feature=+crt-static".into()], &supervisor)?;
+    std::thread::scope(|scope| {
+        let other =
+            scope.spawn(|| link(toolchain, "supervisor", &["-Ctarget-feature=+crt-static".into()], &supervisor));
+        link(toolchain, "release", &worker_flags(toolchain, &staging)?, &worker)?;
+        other.join().expect("a build does not panic")
+    })?;
 
     let _ = fs::remove_file(&unfinished);
     let worker = format!("worker={}", worker.display());

@@ -36,7 +36,7 @@ fn corpus() -> Result<()> {
     let found =
         std::env::var_os("QUALIFY_CORPUS").is_some_and(|folder| Path::new(&folder).join("kernel-logs").is_dir());
     ensure!(found, "QUALIFY_CORPUS does not name the corpus folder");
-    Ok(())
+    install("bzip2", "bzip2")
 }
 
 fn namespaces() -> Result<()> {

@@ -1,83 +1,130 @@
-//! Host memory bandwidth, as STREAM's triad counts it, with the result checked.
+//! Host memory bandwidth over all CPUs, in several mixes of reads and writes, with the results checked.
 
 use std::hint::black_box;
-use std::sync::Barrier;
-use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{WrongWords, on_each_cpu, words_per_thread};
+use super::memory::{Memory, WrongWords, bytes_per_thread};
+use super::vector::{Isa, Line, triad};
+use super::{Race, concurrent_cpus, on_each_cpu};
 use crate::checks::{Check, Context, Judgement, Needs, Settings, Subject, names};
 use crate::gpu::Result;
 use crate::gpu::abi::random;
 use crate::gpu::timing::Rate;
-use crate::node::allowed_cpus;
-use crate::report::{Keep, NODE};
+use crate::report::{Code, Keep, NODE};
 
 pub const CHECK: Check = Check {
     id: "host.memory-bandwidth",
-    about: "the triad a = b + s * c over all CPUs",
+    about: "STREAM's triad, and mixes of reads and writes, over all CPUs",
     needs: Needs::Host,
-    seconds: |settings, _| 0.4 + 0.04 * f64::from(passes(settings)),
-    rates: |_| names(["triad"]),
+    seconds: |settings, _| 0.3 + 0.1 * passes(settings) as f64,
+    rates: |_| names(MIXES.map(|(name, _)| name)),
     measure,
     judge,
 };
 
-/// Several times any CPU's share of the caches.
-const BYTES_PER_CPU: u64 = 64 << 20;
-const LEAST_BYTES: u64 = 768 << 20;
+/// Each with the arrays that it reads and writes. The triad comes first, and the others build on its result.
+const MIXES: [(&str, usize); 5] =
+    [("triad", 3), ("read1_write1", 2), ("read2_write1", 3), ("read3_write1", 4), ("read", 3)];
+/// Each array is then several times any CPU's share of the caches.
+const BYTES_PER_CPU: u64 = 96 << 20;
+const LEAST_BYTES: u64 = 1536 << 20;
+/// Keeps the three arrays from meeting in the same cache sets and banks.
+const GAP_LINES: usize = 17;
 
 #[derive(Serialize, Deserialize)]
 struct Reading {
-    rate: Rate,
+    rates: Vec<Rate>,
     wrong: WrongWords,
+    sums_right: bool,
 }
 
-fn passes(settings: &Settings) -> u32 {
-    if settings.quick { 5 } else { 15 }
+fn passes(settings: &Settings) -> usize {
+    if settings.quick { 3 } else { 9 }
+}
+
+#[inline(always)]
+fn each(value: impl Fn(usize) -> f64) -> Line {
+    Line([value(0), value(1), value(2), value(3), value(4), value(5), value(6), value(7)])
+}
+
+/// One pass of a mix. Only the one that just reads returns something: the sum of the bits.
+#[inline(always)]
+fn pass(mix: usize, factor: f64, a: &mut [Line], b: &[Line], c: &[Line]) -> u64 {
+    let (b, c) = (&b[..a.len()], &c[..a.len()]);
+    let mut sums = [0_u64; 8];
+    if mix == 0 {
+        triad(a, b, factor, c);
+        return 0;
+    }
+    for line in 0..a.len() {
+        let (old, b, c) = (a[line].0, &b[line].0, &c[line].0);
+        match mix {
+            1 => a[line] = each(|at| old[at] + 1.0),
+            2 => a[line] = each(|at| old[at] + b[at]),
+            3 => a[line] = each(|at| old[at] + b[at] + c[at]),
+            _ => (0..8)
+                .for_each(|at| sums[at] = sums[at].wrapping_add(old[at].to_bits() ^ b[at].to_bits() ^ c[at].to_bits())),
+        }
+    }
+    sums.into_iter().fold(0, u64::wrapping_add)
 }
 
 fn measure(settings: &Settings, context: &Context) -> Result<()> {
-    let cpus = allowed_cpus();
-    let length = words_per_thread(settings, cpus.len(), LEAST_BYTES.max(BYTES_PER_CPU * cpus.len() as u64))? / 3;
-    let (barrier, origin) = (Barrier::new(cpus.len()), Instant::now());
-    let results = on_each_cpu(&cpus, |place, _| {
-        // Whole numbers, so that integers give the answer. Each thread is the first to touch its own memory.
-        let input = |which: u64, index: usize| random(settings.seed ^ which, index as u64) >> 20;
-        let [mut a, b, c] =
-            [0, 1, 2].map(|which| (0..length).map(|index| input(which, index) as f64).collect::<Vec<f64>>());
-        let pass = |factor: u32| {
-            barrier.wait();
-            let start = origin.elapsed().as_secs_f64();
-            a.iter_mut().zip(&b).zip(&c).for_each(|((a, b), c)| *a = b + f64::from(factor) * c);
-            black_box(&mut a);
-            (start, origin.elapsed().as_secs_f64())
-        };
-        let spans: Vec<(f64, f64)> = (1..=passes(settings)).map(pass).collect();
-        a[length / 2] += f64::from(settings.plant && place == 0);
-        let mut wrong = WrongWords::default();
-        for (index, stored) in a.iter().enumerate() {
-            let expected = input(1, index) + u64::from(passes(settings)) * input(2, index);
-            wrong.compare(stored, (expected as f64).to_bits(), stored.to_bits());
+    let (cpus, isa, passes) = (concurrent_cpus(), Isa::widest(), passes(settings));
+    let bytes = bytes_per_thread(settings, cpus.len(), LEAST_BYTES.max(BYTES_PER_CPU * cpus.len() as u64), 0.25)?;
+    let memories = cpus.iter().map(|_| Memory::new(bytes)).collect::<Result<Vec<_>>>()?;
+    let (race, lines) = (Race::new(cpus.len()), bytes / size_of::<Line>() / 3 - GAP_LINES);
+    let results = on_each_cpu(&cpus, memories.into_iter().enumerate(), |(place, mut memory), _| {
+        // Whole numbers, so that integers give the answer.
+        let inputs = |index: usize| [20, 0].map(|shift| random(settings.seed, index as u64) >> shift & 0xff_ffff_ffff);
+        let (a, rest) = memory.items::<Line>().split_at_mut(lines + GAP_LINES);
+        let ((b, c), a) = (rest.split_at_mut(lines + GAP_LINES), &mut a[..lines]);
+        for line in 0..lines {
+            [a[line], b[line], c[line]] = [0, 0, 1].map(|which| each(|at| inputs(8 * line + at)[which] as i64 as f64));
         }
-        (spans, wrong)
+        let (mut spans, mut sums) = (Vec::new(), Vec::new());
+        for (mix, factor) in (0..MIXES.len()).flat_map(|mix| (1..=passes).map(move |factor| (mix, factor as f64))) {
+            spans.push(race.run(|| {
+                sums.push(isa.run(
+                    #[inline(always)]
+                    || pass(mix, factor, black_box(&mut *a), b, c),
+                ))
+            }));
+        }
+
+        a[lines / 2].0[0] += f64::from(settings.plant && place == 0);
+        let (mut wrong, mut sum, passes) = (WrongWords::default(), 0_u64, passes as u64);
+        for (index, stored) in bytemuck::cast_slice::<Line, u64>(a).iter().enumerate() {
+            let [b, c] = inputs(index);
+            let [a, b, c] = [b + passes * (1 + 2 * b + 2 * c), b, c].map(|value| (value as i64 as f64).to_bits());
+            wrong.compare(stored, a);
+            sum = sum.wrapping_add(a ^ b ^ c);
+        }
+        (spans, wrong, sums.iter().rev().take(passes as usize).all(|&read| read == sum))
     });
 
-    let rate = |pass: usize| {
-        let spans = results.iter().map(|(spans, _)| spans[pass]);
-        let (start, end) = spans.fold((f64::MAX, 0.0), |(start, end), span| (span.0.min(start), span.1.max(end)));
-        (24 * length * cpus.len()) as f64 / 1e9 / (end - start).max(1e-9)
+    let rate = |(mix, (_, arrays)): (usize, (&str, usize))| {
+        let gigabytes = (arrays * lines * size_of::<Line>() * cpus.len()) as f64 / 1e9;
+        let seconds = |pass| Race::seconds(results.iter().map(|(spans, ..)| spans[mix * passes + pass]));
+        Rate::median_of((0..passes).map(|pass| gigabytes / seconds(pass)).collect())
     };
-    let rate = Rate::median_of((0..passes(settings) as usize).map(rate).collect());
-    context
-        .report(&Reading { rate, wrong: results.iter().fold(WrongWords::default(), |all, (_, wrong)| all.add(*wrong)) })
+    context.report(&Reading {
+        rates: MIXES.into_iter().enumerate().map(rate).collect(),
+        wrong: results.iter().fold(WrongWords::default(), |all, (_, wrong, _)| all.add(*wrong)),
+        sums_right: results.iter().all(|result| result.2),
+    })
 }
 
 fn judge(reading: Value, _: &Subject) -> serde_json::Result<Judgement> {
-    let (Reading { rate, wrong }, mut out) = (serde_json::from_value(reading)?, Judgement::default());
-    out.metric(NODE, "triad", rate.value, "GB/s", Keep::Lowest).samples = rate.samples;
+    let (Reading { rates, wrong, sums_right }, mut out) = (serde_json::from_value(reading)?, Judgement::default());
+    for ((name, _), rate) in MIXES.into_iter().zip(rates) {
+        out.metric(NODE, name, rate.value, "GB/s", Keep::Lowest).samples = rate.samples;
+    }
     wrong.judge(&mut out);
+    if !sums_right && wrong.count == 0 {
+        out.find(Code::HostMemoryError, NODE, "A timed read of host memory gave a wrong sum.");
+    }
     Ok(out)
 }

@@ -1,6 +1,5 @@
 //! The host's share of a burn-in: every CPU alternates checked arithmetic with checked passes over memory.
 
-use std::hint::black_box;
 use std::sync::mpsc;
 use std::time::Instant;
 
@@ -8,7 +7,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::cpu::Tally;
-use super::{WrongWords, on_each_cpu, words_per_thread};
+use super::memory::{Memory, WrongWords, bytes_per_thread};
+use super::memory_test::replace;
+use super::on_each_cpu;
 use crate::checks::{CHECKED_LOAD, Check, Context, Judgement, Needs, Settings, Subject};
 use crate::gpu::Result;
 use crate::gpu::abi::random;
@@ -38,23 +39,21 @@ enum Reading {
 /// Returns the bytes that it checked. Sends its errors when they begin and when it ends.
 fn burn(
     settings: &Settings,
-    words: usize,
+    words: &mut [u64],
     mut tally: Tally,
     plant: bool,
     running: impl Fn() -> bool,
     send: impl Fn(Reading),
 ) -> u64 {
     let seed = settings.seed ^ tally.cpu.unwrap_or(0) as u64;
-    let value = |pass: u64, index: usize| random(seed.wrapping_add(pass), index as u64);
-    let mut memory: Vec<u64> = (0..words).map(|index| value(0, index)).collect();
-    memory[0] ^= u64::from(plant);
-    let (mut wrong, mut checked_bytes, mut clean) = (WrongWords::default(), 0, true);
-    for (pass, start) in (0..).flat_map(|pass| (0..words).step_by(WORDS_PER_STEP).map(move |start| (pass, start))) {
-        for (word, index) in black_box(&mut memory[start..]).iter_mut().take(WORDS_PER_STEP).zip(start..) {
-            wrong.compare(word, value(pass, index), *word);
-            *word = value(pass + 1, index);
-        }
-        checked_bytes += 8 * WORDS_PER_STEP.min(words - start) as u64;
+    let value = |pass: u64| move |address: u64| random(seed.wrapping_add(pass), address);
+    let (mut wrong, mut checked_bytes, mut clean, length) = (WrongWords::default(), 0, true, words.len());
+    replace(words, false, &mut wrong, |_| 0, value(0));
+    words[0] ^= u64::from(plant);
+    for (pass, start) in (0..).flat_map(|pass| (0..length).step_by(WORDS_PER_STEP).map(move |start| (pass, start))) {
+        let step = &mut words[start..length.min(start + WORDS_PER_STEP)];
+        replace(step, false, &mut wrong, value(pass), value(pass + 1));
+        checked_bytes += size_of_val(step) as u64;
         tally.round(seed, plant);
         let (erred, ended) = (wrong.count + tally.wrong_elements > 0, !running());
         if erred && (clean || ended) {
@@ -72,16 +71,24 @@ fn measure(settings: &Settings, context: &Context) -> Result<()> {
     // The threads that feed the GPUs must never wait for this load.
     let _ = rustix::process::nice(19);
     let cpus = allowed_cpus();
-    let words = words_per_thread(settings, cpus.len(), MOST_BYTES)?;
+    let bytes = bytes_per_thread(settings, cpus.len(), MOST_BYTES, 0.25)?;
+    let memories = cpus.iter().map(|_| Memory::new(bytes)).collect::<Result<Vec<_>>>()?;
     let (started, (sender, errors)) = (Instant::now(), mpsc::channel());
     let running = || started.elapsed().as_secs_f64() < settings.phase_seconds;
     std::thread::scope(|scope| {
         scope.spawn(move || {
             let send = |reading| _ = sender.send(reading);
-            let work = |place, cpu| {
-                burn(settings, words, Tally { cpu, ..Tally::default() }, settings.plant && place == 0, running, send)
+            let work = |(place, mut memory): (usize, Memory), cpu| {
+                burn(
+                    settings,
+                    memory.items(),
+                    Tally { cpu, ..Tally::default() },
+                    settings.plant && place == 0,
+                    running,
+                    send,
+                )
             };
-            let gigabytes = on_each_cpu(&cpus, work).iter().sum::<u64>() as f64 / 1e9;
+            let gigabytes = on_each_cpu(&cpus, memories.into_iter().enumerate(), work).iter().sum::<u64>() as f64 / 1e9;
             send(Reading::Loaded { seconds: started.elapsed().as_secs_f64(), gigabytes });
         });
         errors.iter().try_for_each(|reading| context.report(&reading))

@@ -1,21 +1,24 @@
-//! Floating-point matrix products on every CPU, checked against integer arithmetic.
+//! Floating-point matrix products on every CPU, in each of its vector instruction sets, checked against integers.
 
+use std::collections::BTreeSet;
 use std::hint::black_box;
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::on_each_cpu;
+use super::vector::Isa;
+use super::{is_shared, on_each_cpu};
 use crate::checks::{Check, Context, Judgement, Needs, Settings, Subject, names};
 use crate::gpu::Result;
 use crate::gpu::abi::random;
-use crate::node::allowed_cpus;
+use crate::node::{Root, allowed_cpus};
 use crate::report::{Code, Keep, NODE};
+use crate::stats::{median, rounded};
 
 pub const CHECK: Check = Check {
     id: "host.cpu",
-    about: "checked arithmetic on every CPU",
+    about: "checked vector arithmetic on every CPU, and each one's speed beside the others",
     needs: Needs::Host,
     seconds: |settings, _| seconds(settings),
     rates: |_| names(["fp64"]),
@@ -25,9 +28,16 @@ pub const CHECK: Check = Check {
 
 /// Three matrices of this side fit in any core's L2.
 const SIDE: usize = 64;
-const PRODUCTS_PER_ROUND: u32 = 32;
+const PRODUCTS_PER_ROUND: u32 = 16;
+/// Of the speed of like CPUs. On a shared machine a CPU may have half a core, or a whole one.
+const LIKE_SIBLINGS: f64 = 0.7;
+const LIKE_SIBLINGS_IF_SHARED: f64 = 0.4;
 
 type Matrix<T> = [[T; SIDE]; SIDE];
+
+/// So that no vector straddles two cache lines, whichever thread's stack it lies on.
+#[repr(align(64))]
+struct Aligned(Matrix<f64>);
 
 /// What one CPU did.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -36,82 +46,190 @@ pub struct Tally {
     pub products: u64,
     pub wrong_elements: u64,
     pub wrong_bits: u64,
+    pub wrong_in: BTreeSet<Isa>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Core {
+    tally: Tally,
+    /// In the widest instructions.
+    gigaflops: f64,
+    /// Its top speed, and the threads of its core that were at work. Only CPUs of one sort are compared.
+    sort: (Option<u64>, usize),
+}
+
+#[derive(Serialize, Deserialize)]
+struct Reading {
+    cores: Vec<Core>,
+    widest: Isa,
+    shared: bool,
 }
 
 fn seconds(settings: &Settings) -> f64 {
     settings.seconds(0.3, 1.5)
 }
 
-fn multiply<T: Copy + Default + std::ops::Mul<Output = T> + std::ops::AddAssign>(
-    a: &Matrix<T>,
-    b: &Matrix<T>,
-) -> Matrix<T> {
-    a.map(|a_row| {
-        let mut sums = [T::default(); SIDE];
-        for (&factor, b_row) in a_row.iter().zip(b) {
-            sums.iter_mut().zip(b_row).for_each(|(sum, &value)| *sum += factor * value);
+/// Keeps four rows of `WIDTH` sums in eight vector registers.
+#[inline(always)]
+fn multiply<const WIDTH: usize>(a: &Matrix<f64>, b: &Matrix<f64>, product: &mut Matrix<f64>) {
+    for row in (0..SIDE / 4).map(|block| 4 * block) {
+        for block in 0..SIDE / WIDTH {
+            let mut sums = [[0.0; WIDTH]; 4];
+            for k in 0..SIDE {
+                let values = b[k].as_chunks::<WIDTH>().0[block];
+                for (i, sums) in sums.iter_mut().enumerate() {
+                    for (sum, value) in sums.iter_mut().zip(values) {
+                        // The baseline has no fused instruction. Nothing rounds, so the two agree.
+                        *sum =
+                            if WIDTH > 4 { a[row + i][k].mul_add(value, *sum) } else { *sum + a[row + i][k] * value };
+                    }
+                }
+            }
+            for (i, sums) in sums.into_iter().enumerate() {
+                product[row + i].as_chunks_mut().0[block] = sums;
+            }
         }
-        sums
-    })
+    }
 }
 
 impl Tally {
+    /// Returns the seconds of one product in the widest instructions.
     /// The entries are whole numbers of 23 bits, so the sums fill a double's 53 and are still exact.
-    pub fn round(&mut self, seed: u64, plant: bool) {
+    pub fn round(&mut self, seed: u64, plant: bool) -> f64 {
         let entry = |index: usize| (random(seed.wrapping_add(self.products), index as u64) >> 41) as i64 + 1;
         let [a, b]: [Matrix<i64>; 2] = [0, 1].map(|which| {
             std::array::from_fn(|row| std::array::from_fn(|column| entry((which * SIDE + row) * SIDE + column)))
         });
-        let [expected, a, b] = [multiply(&a, &b), a, b].map(|matrix| matrix.map(|row| row.map(|value| value as f64)));
-        for _ in 0..PRODUCTS_PER_ROUND {
-            let mut product = multiply(black_box(&a), black_box(&b));
+        let sum = |row: usize, column: usize| {
+            (0..SIDE).fold(0_i64, |sum, k| sum.wrapping_add(a[row][k].wrapping_mul(b[k][column])))
+        };
+        let expected: Matrix<i64> = std::array::from_fn(|row| std::array::from_fn(|column| sum(row, column)));
+        let [expected, a, b] = [expected, a, b].map(|matrix| Aligned(matrix.map(|row| row.map(|value| value as f64))));
+
+        let (mut product, mut seconds) = (Aligned([[0.0; SIDE]; SIDE]), 0.0);
+        for isa in Isa::present().into_iter().flat_map(|isa| (0..PRODUCTS_PER_ROUND).map(move |_| isa)) {
+            let (a, b, product, started) =
+                (black_box(&a.0), black_box(&b.0), black_box(&mut product.0), Instant::now());
+            match isa {
+                Isa::Baseline => multiply::<4>(a, b, product),
+                Isa::Avx2 => isa.run(
+                    #[inline(always)]
+                    || multiply::<8>(a, b, product),
+                ),
+                Isa::Avx512 => isa.run(
+                    #[inline(always)]
+                    || multiply::<16>(a, b, product),
+                ),
+            }
+            seconds = started.elapsed().as_secs_f64();
             product[7][9] = f64::from_bits(product[7][9].to_bits() ^ u64::from(plant) << 3);
-            for (actual, expected) in product.as_flattened().iter().zip(expected.as_flattened()) {
-                let difference = actual.to_bits() ^ expected.to_bits();
-                self.wrong_elements += u64::from(difference != 0);
-                self.wrong_bits |= difference;
+            for (actual, expected) in product.as_flattened_mut().iter_mut().zip(expected.0.as_flattened()) {
+                let difference = std::mem::take(actual).to_bits() ^ expected.to_bits();
+                if difference != 0 {
+                    (self.wrong_elements, self.wrong_bits) = (self.wrong_elements + 1, self.wrong_bits | difference);
+                    self.wrong_in.insert(isa);
+                }
             }
             self.products += 1;
         }
+        seconds
+    }
+
+    fn part(&self) -> String {
+        self.cpu.map_or(NODE.to_owned(), |cpu| format!("cpu:{cpu}"))
     }
 
     pub fn judge(&self, out: &mut Judgement) {
         if self.wrong_elements > 0 {
-            let part = self.cpu.map_or(NODE.to_owned(), |cpu| format!("cpu:{cpu}"));
             let (wrong, products, bits) = (self.wrong_elements, self.products, self.wrong_bits);
-            let message =
-                format!("{wrong} elements were wrong in {products} FP64 matrix products, in the bits {bits:#018x}.");
-            out.find(Code::WrongAnswer, &part, message);
+            let isas = Vec::from_iter(self.wrong_in.iter().map(|isa| isa.name())).join(", ");
+            let message = format!(
+                "{wrong} elements were wrong in {products} FP64 matrix products ({isas}), in the bits {bits:#018x}."
+            );
+            out.find(Code::WrongAnswer, &self.part(), message);
         }
     }
-}
-
-#[derive(Serialize, Deserialize)]
-struct Reading {
-    tallies: Vec<Tally>,
-    seconds: f64,
 }
 
 fn measure(settings: &Settings, context: &Context) -> Result<()> {
-    let started = Instant::now();
-    let tallies = on_each_cpu(&allowed_cpus(), |place, cpu| {
-        let mut tally = Tally { cpu, ..Tally::default() };
-        while tally.products == 0 || started.elapsed().as_secs_f64() < seconds(settings) {
-            tally.round(settings.seed, settings.plant && place == 0);
+    let (cpus, started) = (allowed_cpus(), Instant::now());
+    let cores = on_each_cpu(&cpus, 0.., |place, cpu| {
+        let (mut tally, mut times) = (Tally { cpu, ..Tally::default() }, Vec::new());
+        while times.is_empty() || started.elapsed().as_secs_f64() < seconds(settings) {
+            times.push(tally.round(settings.seed, settings.plant && place == 0));
         }
-        tally
+        // A product takes microseconds, so the median is one that nothing interrupted.
+        let gigaflops = 2e-9 * SIDE.pow(3) as f64 / median(times).unwrap_or(1.0).max(1e-9);
+        let (top_speed, siblings) = cpu.map(|cpu| Root::live().core(cpu)).unwrap_or_default();
+        Core { tally, gigaflops, sort: (top_speed, cpus.iter().filter(|cpu| siblings.0.contains(cpu)).count()) }
     });
-    context.report(&Reading { tallies, seconds: started.elapsed().as_secs_f64() })
+    context.report(&Reading { cores, widest: Isa::widest(), shared: is_shared() })
+}
+
+fn judge_reading(Reading { cores, widest, shared }: Reading) -> Judgement {
+    let mut out = Judgement::default();
+    out.metric(NODE, "fp64", cores.iter().map(|core| core.gigaflops).sum(), "GFLOP/s", Keep::Lowest);
+    out.metric(NODE, "cpus_checked", cores.len() as f64, "CPUs", Keep::Lowest);
+    out.metric(NODE, "vector_width", f64::from(128 << widest as u32), "bits", Keep::Lowest);
+    let (share, code) =
+        if shared { (LIKE_SIBLINGS_IF_SHARED, Code::UnevenHost) } else { (LIKE_SIBLINGS, Code::SlowCore) };
+    for core in &cores {
+        core.tally.judge(&mut out);
+        let siblings = cores.iter().filter(|other| other.sort == core.sort && other.tally.cpu != core.tally.cpu);
+        if let Some(usual) =
+            median(siblings.map(|other| other.gigaflops)).filter(|usual| core.gigaflops < share * usual)
+        {
+            let (own, usual) = (rounded(core.gigaflops), rounded(usual));
+            out.find(
+                code,
+                &core.tally.part(),
+                format!("This CPU reaches {own} GFLOP/s in {}, and those like it {usual}.", widest.name()),
+            );
+        }
+    }
+    if cores.iter().any(|core| core.tally.cpu.is_none()) {
+        out.find(Code::Untested, NODE, "Threads could not be kept on their CPUs, so some CPUs may have done no work.");
+    }
+    out
 }
 
 fn judge(reading: Value, _: &Subject) -> serde_json::Result<Judgement> {
-    let (Reading { tallies, seconds }, mut out) = (serde_json::from_value(reading)?, Judgement::default());
-    let products: u64 = tallies.iter().map(|tally| tally.products).sum();
-    out.metric(NODE, "fp64", products as f64 * 2e-9 * SIDE.pow(3) as f64 / seconds, "GFLOP/s", Keep::Lowest);
-    out.metric(NODE, "cpus_checked", tallies.len() as f64, "CPUs", Keep::Lowest);
-    tallies.iter().for_each(|tally| tally.judge(&mut out));
-    if tallies.iter().any(|tally| tally.cpu.is_none()) {
-        out.find(Code::Untested, NODE, "Threads could not be kept on their CPUs, so some CPUs may have done no work.");
+    serde_json::from_value(reading).map(judge_reading)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn blamed(cores: &[(Option<usize>, f64, u64)], shared: bool) -> String {
+        let core =
+            |&(cpu, gigaflops, top)| Core { tally: Tally { cpu, ..Tally::default() }, gigaflops, sort: (Some(top), 2) };
+        let findings =
+            judge_reading(Reading { cores: cores.iter().map(core).collect(), widest: Isa::Avx2, shared }).findings;
+        findings.iter().map(|found| format!("{} {}", found.code, found.part)).collect()
     }
-    Ok(out)
+
+    #[test]
+    fn a_slow_core_is_named_beside_its_own_sort() {
+        let cores = |speed, top| [(Some(0), 40.0, 3), (Some(1), speed, top), (Some(2), 41.0, 3)];
+        assert_eq!(blamed(&cores(36.0, 3), false), "");
+        assert_eq!(blamed(&cores(20.0, 3), false), "slow-core cpu:1");
+        assert_eq!(blamed(&cores(20.0, 2), false), "", "a smaller core by design");
+        assert_eq!(blamed(&cores(20.0, 3), true), "");
+        assert_eq!(blamed(&cores(10.0, 3), true), "uneven-host cpu:1");
+    }
+
+    #[test]
+    fn affinity_that_is_refused_is_recorded_and_fails_nothing() {
+        assert_eq!(blamed(&[(None, 40.0, 3), (None, 10.0, 3)], false), "untested node");
+    }
+
+    #[test]
+    fn every_instruction_set_is_checked() {
+        let mut tally = Tally::default();
+        tally.round(1, false);
+        assert_eq!(tally.wrong_elements, 0);
+        tally.round(1, true);
+        assert_eq!((tally.wrong_bits, Vec::from_iter(tally.wrong_in)), (8, Isa::present()));
+    }
 }

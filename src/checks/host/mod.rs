@@ -1,22 +1,30 @@
-//! The checks of the host's processors and memory.
+//! The checks of the host's processors, memory and disks.
 
 pub mod bandwidth;
 pub mod burn;
 pub mod cpu;
+pub mod disk;
+mod memory;
+pub mod memory_test;
+pub mod numa;
+mod vector;
 
-use serde::{Deserialize, Serialize};
+use std::sync::Barrier;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Instant;
 
-use super::{Judgement, Settings};
-use crate::gpu::{Cause, Error, Result};
-use crate::node::{pin_to, usable_memory_bytes};
-use crate::report::{Code, NODE};
+use crate::node::{Root, allowed_cpus, cpu_quota, pin_to};
 
-/// Runs `work` on each of `cpus` at once. It is told its place in the list, and its CPU if it could be kept there.
-fn on_each_cpu<T: Send>(cpus: &[usize], work: impl Fn(usize, Option<usize>) -> T + Sync) -> Vec<T> {
+/// Runs `work` on each of `cpus` at once, each with one of `items`. It is told its CPU if it could be kept there.
+fn on_each_cpu<I: Send, T: Send>(
+    cpus: &[usize],
+    items: impl IntoIterator<Item = I>,
+    work: impl Fn(I, Option<usize>) -> T + Sync,
+) -> Vec<T> {
     std::thread::scope(|scope| {
         let work = &work;
-        let start = |(place, &cpu): (usize, &usize)| scope.spawn(move || work(place, pin_to(&[cpu]).then_some(cpu)));
-        let threads: Vec<_> = cpus.iter().enumerate().map(start).collect();
+        let start = |(&cpu, item)| scope.spawn(move || work(item, pin_to(&[cpu]).then_some(cpu)));
+        let threads: Vec<_> = cpus.iter().zip(items).map(start).collect();
         threads
             .into_iter()
             .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
@@ -24,39 +32,49 @@ fn on_each_cpu<T: Send>(cpus: &[usize], work: impl Fn(usize, Option<usize>) -> T
     })
 }
 
-/// The 64-bit words that each of `threads` may have: `wanted_bytes`, within a quarter of what is free.
-fn words_per_thread(settings: &Settings, threads: usize, wanted_bytes: u64) -> Result<usize> {
-    let unknown = || Error::new(Cause::Environment, "/proc/meminfo does not say how much memory is free");
-    let all = settings.sizes.host_mib.map_or(wanted_bytes, |mib| u64::from(mib) << 20);
-    Ok((all.min(usable_memory_bytes().ok_or_else(unknown)? / 4) as usize / 8 / threads).max(1024))
+/// As many CPUs as can run at once, spread over the machine.
+fn concurrent_cpus() -> Vec<usize> {
+    let cpus = allowed_cpus();
+    let count = cpu_quota().unwrap_or(cpus.len());
+    (0..count).map(|index| cpus[index * cpus.len() / count]).collect()
 }
 
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-struct WrongWords {
-    count: u64,
-    /// The address, the expected value and the actual value of the first.
-    first: Option<[u64; 3]>,
+/// Whether others may slow some of this machine's CPUs or memory unseen.
+fn is_shared() -> bool {
+    cpu_quota().is_some() || Root::live().is_virtual()
 }
 
-impl WrongWords {
-    fn compare<T>(&mut self, stored: &T, expected: u64, actual: u64) {
-        if expected != actual {
-            self.count += 1;
-            self.first.get_or_insert([std::ptr::from_ref(stored) as u64, expected, actual]);
-        }
+/// Times passes that many threads start together.
+struct Race {
+    barrier: Barrier,
+    threads: usize,
+    woken: AtomicUsize,
+    origin: Instant,
+}
+
+impl Race {
+    fn new(threads: usize) -> Self {
+        Self { barrier: Barrier::new(threads), threads, woken: AtomicUsize::new(0), origin: Instant::now() }
     }
 
-    fn add(self, other: Self) -> Self {
-        Self { count: self.count + other.count, first: self.first.or(other.first) }
+    /// Returns when it began and ended.
+    fn run(&self, pass: impl FnOnce()) -> (f64, f64) {
+        self.barrier.wait();
+        // A CPU that slept can take milliseconds to wake.
+        let all = (self.woken.fetch_add(1, Ordering::Relaxed) + 1).next_multiple_of(self.threads);
+        while self.woken.load(Ordering::Relaxed) < all {
+            std::thread::yield_now();
+        }
+        let start = self.origin.elapsed().as_secs_f64();
+        pass();
+        (start, self.origin.elapsed().as_secs_f64())
     }
 
-    fn judge(&self, out: &mut Judgement) {
-        if let Some([address, expected, actual]) = self.first {
-            let message = format!(
-                "Wrong words in host memory: {}. Virtual address {address:#x} held {actual:#018x} and should hold {expected:#018x}.",
-                self.count
-            );
-            out.find(Code::HostMemoryError, NODE, message);
-        }
+    /// From the first start to the last end.
+    fn seconds(spans: impl Iterator<Item = (f64, f64)>) -> f64 {
+        spans
+            .reduce(|all, span| (all.0.min(span.0), all.1.max(span.1)))
+            .map_or(0.0, |(start, end)| end - start)
+            .max(1e-9)
     }
 }

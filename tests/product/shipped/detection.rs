@@ -1,7 +1,5 @@
 //! What keeps a GPU from being tested is named, with its remedy.
 
-use std::io::Write;
-
 use rustix::process::Signal;
 use serde_json::json;
 
@@ -101,16 +99,17 @@ fn trouble_with_the_driver_blames_no_gpu() {
 fn xids_need_events_or_the_kernel_log() {
     let mut node = Node::new(2);
     node.set(json!({ "no_events": true }));
+    std::fs::remove_file(node.path("root/dev/kmsg")).unwrap();
     node.quick(&["plan"]).exits(3).says("Xids");
     let report = node.quick(&["--only", "gpu.health"]).exits(3).report();
     assert_eq!(report.blames(), [0, 1].map(|index| format!("unreadable {}", gpu(index))));
 
-    let line = |index, xid| format!("4,1,2,-;NVRM: Xid (PCI:{}): {xid}, pid=1\n", pci(index).trim_end_matches(".0"));
-    node.write("root/dev/kmsg", &line(0, 79));
+    let line = |index, xid| format!("NVRM: Xid (PCI:{}): {xid}, pid=1", pci(index).trim_end_matches(".0"));
+    node.write("root/dev/kmsg", "");
+    node.log(&line(0, 79));
     node.quick(&["plan"]).exits(0);
     let running = node.start_burning("3s");
-    let mut log = std::fs::File::options().append(true).open(node.path("root/dev/kmsg")).unwrap();
-    log.write_all(line(1, 119).as_bytes()).unwrap();
+    node.log(&line(1, 119));
     assert_eq!(running.wait().exits(1).report().blames(), [format!("xid {}", gpu(1))], "the older line is history");
 }
 

@@ -34,7 +34,8 @@ fn eight_healthy_gpus_pass() {
     let outcome = run(node.suite(&["--gpus", "8"]).env("CUDA_VISIBLE_DEVICES", "3"));
     let report = outcome.exits(0).says("PASS: The node and its 8 GPUs passed the accept suite.").report();
     assert_eq!(report.blames(), [""; 0]);
-    assert!(items(&report.json["checks"]).all(|check| check["status"] == "pass"));
+    let not_passed = items(&report.json["checks"]).filter(|check| check["status"] != "pass").map(|check| &check["id"]);
+    assert_eq!(Vec::from_iter(not_passed), ["node.ports", "node.nccl-topology", "node.counters"]);
     for (check, metrics) in [
         ("gpu.gemm", &["fp64_64x64x64", "tf32_64x64x64", "e5m2_64x64x64", "int8_64x64x64"][..]),
         ("gpu.memory-bandwidth", &["read", "write", "copy"]),
@@ -161,6 +162,7 @@ fn a_narrow_link_is_named() {
 #[ignore = "needs the image"]
 fn what_happens_during_a_burn_is_named() {
     let mut node = Node::new(6);
+    node.profile("gpus = 6");
     node.plant(0, json!({ "corrected": 1 }));
     let running = node.start_burning("6s");
     node.plant(1, json!({ "uncorrectable": 1 }));
@@ -196,11 +198,12 @@ fn planted_faults_are_found_on_gpu_and_host() {
     let node = Node::new(2);
     let report = node.quick(&["--plant-faults"]).exits(1).report();
     let blames = report.blames();
-    assert!(blames[2].starts_with("wrong-answer cpu:"), "{blames:?}");
+    assert!(blames[0].starts_with("disk-error disk:") && blames[3].starts_with("wrong-answer cpu:"), "{blames:?}");
     let expected = [
+        blames[0].clone(),
         "host-memory-error node".to_owned(),
         format!("memory-error {}", gpu(0)),
-        blames[2].clone(),
+        blames[3].clone(),
         // L2 and atomics belong to no SM.
         format!("wrong-answer {}", gpu(0)),
         format!("wrong-answer {}/sm1", gpu(0)),

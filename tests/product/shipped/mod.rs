@@ -4,6 +4,7 @@ mod burn_in;
 mod commands;
 mod detection;
 mod endings;
+mod facts;
 mod faults;
 mod image;
 mod node;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::io::Write;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -56,6 +57,7 @@ impl Node {
             fs::create_dir_all(node.path(folder)).unwrap();
         }
         node.write("root/proc/sys/kernel/hostname", "stand-in\n");
+        node.write("root/dev/kmsg", "6,0,0,-;Linux version 6.8.0\n");
         for index in 0..gpus {
             for (name, text) in [("vendor", "0x10de\n"), ("device", "0x2330\n"), ("class", "0x030200\n")] {
                 node.write(node.device(index).join(name), text);
@@ -85,6 +87,13 @@ impl Node {
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         fs::write(self.path("new"), text).unwrap();
         fs::rename(self.path("new"), path).unwrap();
+    }
+
+    pub fn log(&self, message: &str) {
+        let path = self.path("root/dev/kmsg");
+        let record = fs::read_to_string(&path).unwrap().lines().count();
+        let line = format!("4,{record},0,-;{message}\n");
+        fs::File::options().append(true).open(path).unwrap().write_all(line.as_bytes()).unwrap();
     }
 
     pub fn bind(&self, index: usize, driver: &str) {

@@ -28,6 +28,7 @@ pub struct Gpu {
     pub lost: bool,
     pub celsius: Option<u32>,
     pub link_width: Option<u32>,
+    pub nvlinks_down: u32,
     pub corrected: u64,
     pub uncorrectable: u64,
     pub xid: Option<u64>,

@@ -49,6 +49,7 @@ numbers! {
     nvmlDeviceGetPowerUsage() |_| 693_000;
     nvmlDeviceGetTemperatureThreshold(_threshold) |_| 92;
     nvmlDeviceGetTemperature(_sensor) |gpu| gpu.celsius.unwrap_or(61);
+    nvmlDeviceGetNvLinkState(link) |gpu| u32::from(link + gpu.nvlinks_down < 18);
     nvmlDeviceGetClockInfo(clock) |_| if clock == 1 { 1410 } else { 2619 };
 }
 

@@ -1,0 +1,85 @@
+//! The growth of error counters over the run. What they held before is history, and kept apart.
+
+use crate::checks::Judgement;
+use crate::checks::health::allowed_replays;
+use crate::node::Counter;
+use crate::report::{Code, Finding, Keep, NODE};
+
+pub const ID: &str = "node.counters";
+pub const ABOUT: &str = "errors of RDMA ports, PCIe links and host memory, before and after";
+
+/// InfiniBand allows one bit in 10^12 to be wrong, which on the fastest links is about this many a second.
+const PORT_ERRORS_PER_SECOND: f64 = 0.8;
+
+fn code_for(name: &str, growth: u64, seconds: f64) -> Option<Code> {
+    let graded = |allowed: f64, some, many| {
+        (growth as f64 > allowed).then_some(if growth as f64 > 10.0 * allowed { many } else { some })
+    };
+    match name {
+        _ if growth == 0 => None,
+        "link_downed" | "link_error_recovery" | "local_link_integrity_errors" => Some(Code::PortErrors),
+        "symbol_error" | "port_rcv_errors" if growth as f64 > 10.0 + PORT_ERRORS_PER_SECOND * seconds => {
+            Some(Code::PortErrors)
+        }
+        "aer_corrected" => graded(allowed_replays(None, seconds), Code::PcieReplays, Code::PcieErrors),
+        "aer_nonfatal" | "aer_fatal" => Some(Code::PcieErrors),
+        "edac_corrected" => Some(Code::EccCorrected),
+        "edac_uncorrected" => Some(Code::HostMemoryError),
+        _ => Some(Code::PortWarning),
+    }
+}
+
+pub fn judge(before: &[Counter], after: &[Counter], seconds: f64) -> Option<Judgement> {
+    let mut out = Judgement::default();
+    out.metric(NODE, "counters_read", before.first().and(Some(before.len() as f64))?, "counters", Keep::Lowest);
+    for Counter { part, name, value } in before {
+        let mut find = |code, message: String| out.findings.push(Finding::new(code, part, message).about(name));
+        if *value > 0 && ["edac_uncorrected", "aer_fatal"].contains(name) {
+            find(Code::CounterHistory, format!("Before this run, {name} stood at {value}."));
+        }
+        let Some(later) = after.iter().find(|later| later.part == *part && later.name == *name) else {
+            find(Code::Unreadable, format!("After the run, {name} could no longer be read."));
+            continue;
+        };
+        // One that has fallen was cleared, and has counted its whole value since.
+        let growth = later.value.checked_sub(*value).unwrap_or(later.value);
+        if let Some(code) = code_for(name, growth, seconds) {
+            find(code, format!("{name} grew by {growth} in {seconds:.0} s, to {}.", later.value));
+        }
+        for (name, value) in [(format!("{name}_before"), *value), ((*name).to_owned(), growth)]
+            .into_iter()
+            .filter(|(_, value)| *value > 0)
+        {
+            out.metric(part, &name, value as f64, "errors", Keep::Highest);
+        }
+    }
+    Some(out)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn growth_is_judged_and_history_is_not() {
+        for (name, before, after, expected) in [
+            ("symbol_error", 65_000, 65_000, ""),
+            ("symbol_error", 0, 3, "port-warning"),
+            ("symbol_error", 0, 500, "port-errors"),
+            ("link_downed", 9, 10, "port-errors"),
+            ("link_downed", 9, 1, "port-errors"),
+            ("aer_corrected", 900, 905, ""),
+            ("aer_corrected", 0, 200, "pcie-replays"),
+            ("aer_corrected", 0, 9000, "pcie-errors"),
+            ("aer_nonfatal", 0, 1, "pcie-errors"),
+            ("edac_corrected", 4, 5, "ecc-corrected"),
+            ("edac_uncorrected", 0, 1, "host-memory-error"),
+            ("edac_uncorrected", 1, 1, "counter-history"),
+        ] {
+            let [before, after] = [before, after].map(|value| [Counter { part: "part".into(), name, value }]);
+            let codes: String =
+                judge(&before, &after, 60.0).unwrap().findings.into_iter().map(|found| found.code).collect();
+            assert_eq!(codes, expected, "{name}");
+        }
+    }
+}

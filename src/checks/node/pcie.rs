@@ -1,0 +1,105 @@
+//! Every PCIe link between a working card and its processor.
+//!
+//! A link is held against what its two ends can both do. Held against either end alone, as `lspci` does, a fast port
+//! with a slower card in it is "downgraded" on a healthy machine.
+
+use super::{Facts, Judgement};
+use crate::node::{Card, Kind, Link, PciDevice};
+use crate::report::{Code, Finding};
+use crate::stats::commonest;
+
+/// The speeds that an idle GPU drops to.
+const IDLE_GENERATION: u32 = 2;
+
+/// What most cards of the same product run at, if that is more than half of them.
+fn usual_link(facts: &Facts, card: &Card) -> Option<Link> {
+    let siblings = facts.inventory.of_kind(card.kind).iter().filter(|other| other.is_like(card));
+    let links: Vec<Link> = siblings.filter_map(|other| facts.inventory.device(other.pci?)?.link).collect();
+    commonest(links.iter().copied()).filter(|(_, count)| 2 * count > links.len()).map(|(link, _)| link)
+}
+
+fn judge_link(facts: &Facts, card: &Card, device: &PciDevice, port: Option<&PciDevice>) -> Option<Finding> {
+    let (inventory, mut link, is_own) = (facts.inventory, device.link?, Some(device.pci) == card.pci);
+    let unstated = Default::default();
+    let expected = if facts.profile.covers(card, inventory) { facts.profile.expected(card.kind) } else { &unstated };
+    let both_ends = device.best_link.zip(port.and_then(|port| port.best_link)).map(|(own, port)| own.shared_with(port));
+    // A hypervisor makes up the limits of its ports.
+    let both_ends = both_ends.filter(|_| !inventory.host.is_virtual);
+    let usual = usual_link(facts, card).filter(|_| is_own);
+    let wanted = match (both_ends, is_own) {
+        (_, true) => expected.link(both_ends.or(usual).unwrap_or(link)),
+        // It must be what it can be, and no bottleneck for what was agreed.
+        (Some(able), false) => {
+            let agreed = expected.link(able);
+            Link { generation: able.generation.max(agreed.generation), width: able.width.max(agreed.width) }
+        }
+        (None, false) => return None,
+    };
+
+    // An AMD GPU has bridges of its own, whose links rest with it.
+    let rests = card.kind == Kind::Gpu && Some(device.vendor()) == card.id.as_ref().and_then(|id| id.get(..4));
+    if rests && link.generation <= IDLE_GENERATION {
+        link.generation = wanted.generation;
+    }
+    let (part, name) = match is_own {
+        true => (card.part(), format!("The link of {}", card.title())),
+        false => (
+            format!("link:{}", device.pci),
+            format!("The link into the switch {}, above {},", device.pci, card.title()),
+        ),
+    };
+    let running = device.link?;
+    if link.falls_short_of(wanted) {
+        return Some(Finding::new(
+            Code::PcieDegraded,
+            &part,
+            format!("{name} runs at {running}, and should run at {wanted}."),
+        ));
+    }
+    // The slot explains it, but a card that is worse off than its siblings may be in the wrong one.
+    let better = usual
+        .map(|usual| expected.link(usual))
+        .filter(|&usual| link.falls_short_of(usual) && card.kind != Kind::Drive)?;
+    Some(Finding::new(
+        Code::PcieSlot,
+        &part,
+        format!("{name} runs at {running}, the best of its slot, and its siblings' at {better}."),
+    ))
+}
+
+pub fn judge(facts: &Facts) -> Option<Judgement> {
+    let (mut out, mut unseen) = (Judgement::default(), Vec::new());
+    facts.inventory.working_cards().next()?;
+    for card in facts.inventory.working_cards() {
+        let path = facts.inventory.path(card);
+        let is_watched = card.pci.zip(facts.watched).is_some_and(|(pci, watched)| watched.contains(&pci));
+        if !is_watched && path.first().is_none_or(|device| device.link.is_none()) {
+            let expected = facts.profile.expected(card.kind);
+            if facts.profile.covers(card, facts.inventory)
+                && facts.profile.is_agreed
+                && expected.pcie_generation.or(expected.pcie_width).is_some()
+            {
+                out.find(Code::Unreadable, &card.part(), format!("The link of {} could not be read.", card.title()));
+            } else {
+                unseen.push(card.name.as_str());
+            }
+        }
+        for finding in path
+            .chunks(2)
+            .skip(is_watched.into())
+            .filter_map(|ends| judge_link(facts, card, ends[0], ends.get(1).copied()))
+        {
+            if !out.findings.iter().any(|earlier| earlier.is_like(&finding)) {
+                out.findings.push(finding);
+            }
+        }
+    }
+    if !unseen.is_empty() {
+        out.find(
+            Code::Untested,
+            crate::report::NODE,
+            format!("The machine does not show the links of {}.", unseen.join(", ")),
+        );
+    }
+    Some(out)
+}

@@ -1,0 +1,161 @@
+//! `qualify inventory` and `qualify capture`.
+
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+
+use super::text::{row, say, say_json, table};
+use super::{Exit, Failure};
+use crate::logs::KernelLog;
+use crate::node::{Card, DriverFacts, Inventory, Root};
+use crate::run::{Request, Site};
+
+#[derive(Args)]
+pub struct Source {
+    /// Read the node from this capture, or from this copy of sys/ and proc/
+    #[arg(long, value_name = "DIR")]
+    pub root: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Options {
+    #[command(flatten)]
+    source: Source,
+    /// Print JSON, with the whole PCI tree
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Args)]
+pub struct CaptureOptions {
+    /// The folder to write capture.json into
+    #[arg(value_name = "DIR")]
+    folder: PathBuf,
+    #[command(flatten)]
+    source: Source,
+}
+
+/// A capture has what the GPU driver said. Otherwise the driver of this machine is asked.
+fn identify(site: &mut Site) -> Vec<DriverFacts> {
+    match site.root.captured_gpus() {
+        Some(captured) => captured.to_vec(),
+        None if site.inventory.gpus.iter().any(|gpu| gpu.driver.as_deref() == Some("nvidia")) => {
+            site.identify().driver_facts()
+        }
+        None => Vec::new(),
+    }
+}
+
+impl Source {
+    pub fn site(&self) -> Result<Site, Failure> {
+        Ok(Site::open(&Request { root: self.root.clone(), ..Request::default() })?)
+    }
+
+    pub fn inventory(&self) -> Result<Inventory, Failure> {
+        let mut site = self.site()?;
+        identify(&mut site);
+        Ok(site.inventory)
+    }
+}
+
+fn card_row(card: &Card, inventory: &Inventory) -> Vec<String> {
+    let text = |text: &Option<String>| text.clone().unwrap_or_default();
+    let ports = card
+        .ports
+        .iter()
+        .map(|port| format!("{} {} {} Gb/s", text(&port.link_layer), text(&port.state), port.gigabits.unwrap_or(0.0)));
+    let more = [
+        card.bytes.map(|bytes| format!("{:.0} GB", bytes as f64 / 1e9)),
+        card.peer_links.filter(|&links| links > 0).map(|links| format!("{links} peer links")),
+        card.partitions.filter(|&count| count > 1).map(|count| format!("{count} partitions")),
+    ];
+    vec![
+        card.title(),
+        card.pci.filter(|pci| pci.to_string() != card.name).map(String::from).unwrap_or_default(),
+        text(&card.id),
+        text(&card.model),
+        text(&card.serial.clone().or(card.uuid.clone())),
+        text(&card.firmware),
+        card.numa_node.map(|node| node.to_string()).unwrap_or_default(),
+        inventory.working_link(card).map(|link| link.to_string()).unwrap_or_default(),
+        inventory.switch_above(card).map(String::from).unwrap_or_default(),
+        more.into_iter().flatten().chain(ports).collect::<Vec<_>>().join(", "),
+    ]
+}
+
+fn print(inventory: &Inventory) {
+    let Inventory { host, processors, settings, .. } = inventory;
+    let gibibytes = |bytes: Option<u64>| bytes.map_or("unknown".to_owned(), |bytes| format!("{} GiB", bytes >> 30));
+    let or_unknown = |text: &Option<String>| text.clone().unwrap_or("unknown".into());
+    let names = [&host.vendor, &host.product, &host.serial].into_iter().flatten().map(String::as_str);
+    let counts = format!("{} sockets, {} cores, {} threads", processors.sockets, processors.cores, processors.threads);
+    let mut rows = vec![
+        row(["node", &Vec::from_iter([host.name.as_str()].into_iter().chain(names)).join(", ")]),
+        row(["platform", inventory.platform.as_deref().unwrap_or("not recognised")]),
+        row([
+            "processor",
+            &format!("{}; {counts}{}", or_unknown(&processors.name), if host.is_virtual { ", virtual" } else { "" }),
+        ]),
+        row(["memory", &gibibytes(host.memory_bytes)]),
+    ];
+    rows.extend(inventory.numa_nodes.iter().map(|node| {
+        vec![format!("NUMA node {}", node.id), format!("CPUs {}; {}", node.cpus, gibibytes(node.memory_bytes))]
+    }));
+    rows.extend(inventory.dimms.is_none().then(|| row(["DIMMs", "unknown; reading SMBIOS takes root"])));
+    rows.extend(inventory.dimms.iter().flatten().map(|dimm| {
+        let speed = dimm.megatransfers.map(|speed| format!("{speed} MT/s"));
+        let facts = [Some(gibibytes(Some(dimm.bytes))), speed, dimm.part_number.clone(), dimm.serial.clone()];
+        vec![format!("DIMM {}", dimm.locator), Vec::from_iter(facts.into_iter().flatten()).join(", ")]
+    }));
+    rows.extend(host.versions.iter().map(|(name, version)| row([name, version])));
+    let governors =
+        Some(Vec::from_iter(settings.cpu_governors.iter().cloned()).join(", ")).filter(|all| !all.is_empty());
+    let settings = [
+        ("IOMMU", &settings.iommu),
+        ("GPUDirect", &settings.gpu_direct),
+        ("locked memory", &settings.locked_memory),
+        ("CPU governor", &governors),
+    ];
+    rows.extend(settings.map(|(name, value)| row([name, &or_unknown(value)])));
+    rows.push(row([
+        "PCI devices",
+        &or_unknown(&inventory.pci_devices.as_ref().map(|devices| devices.len().to_string())),
+    ]));
+    say(&table(&rows, &[]));
+
+    let head = row(["part", "address", "id", "model", "serial or UUID", "firmware", "NUMA", "PCIe path", "switch", ""]);
+    let rows: Vec<_> = [head].into_iter().chain(inventory.cards().map(|card| card_row(card, inventory))).collect();
+    say(&format!(
+        "\n{}",
+        if rows.len() > 1 { table(&rows, &[]) } else { "There is no GPU, NVSwitch, NIC or NVMe drive.".into() }
+    ));
+}
+
+pub fn run(options: &Options) -> Result<Exit, Failure> {
+    let inventory = options.source.inventory()?;
+    if options.json {
+        say_json(&inventory)
+    } else {
+        print(&inventory)
+    }
+    Ok(Exit::Pass)
+}
+
+fn read_everything(source: Option<&Path>) -> Result<(Site, Vec<DriverFacts>), crate::run::Error> {
+    let root = Root::open(source)?;
+    root.begin_capture();
+    let mut site = Site::open_at(&Request::default(), root)?;
+    let gpus = identify(&mut site);
+    site.root.bus_gpus(site.inventory.pci_devices.as_deref().unwrap_or_default());
+    site.root.counters(&site.inventory);
+    KernelLog::open(&site.root);
+    Ok((site, gpus))
+}
+
+pub fn capture(options: &CaptureOptions) -> Result<Exit, Failure> {
+    let (site, gpus) = read_everything(options.source.root.as_deref())?;
+    let file = site.root.save_capture(&options.folder, gpus).map_err(Failure::usage)?;
+    say(&format!("Wrote {}. It holds serial numbers and the kernel log.", file.display()));
+    say(&format!("Replay it with: qualify inventory --root {}", options.folder.display()));
+    Ok(Exit::Pass)
+}

@@ -1,0 +1,115 @@
+//! `qualify logs`.
+
+use std::io::{self, ErrorKind, Read};
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+
+use super::text::{complain, say, say_json, word};
+use super::{Exit, Failure};
+use crate::logs::{Event, GAP, Scanner};
+use crate::report::Severity;
+
+/// How files that are not plain text begin, and what to do with them.
+const NOT_TEXT: [(&[u8], &str); 7] = [
+    (b"\x1f\x8b", "it is compressed; pipe it through zcat, and give - as the file"),
+    (b"\xfd7zXZ", "it is compressed; pipe it through xzcat, and give - as the file"),
+    (b"\x28\xb5\x2f\xfd", "it is compressed; pipe it through zstdcat, and give - as the file"),
+    (b"BZh9", "it is compressed; pipe it through bzcat, and give - as the file"),
+    (b"LPKSHHRH", "it is a binary journal; pipe `journalctl -k --file` in, and give - as the file"),
+    (b"\xff\xfe", "it is UTF-16; convert it with `iconv -f utf-16 -t utf-8`"),
+    (b"\xfe\xff", "it is UTF-16; convert it with `iconv -f utf-16 -t utf-8`"),
+];
+
+#[derive(Args)]
+pub struct Options {
+    /// A log as kmsg, dmesg, journalctl or syslog gives it; /dev/kmsg for this machine's, or - for standard input
+    #[arg(value_name = "FILE")]
+    file: PathBuf,
+    /// Print the events as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+fn open(path: &Path) -> io::Result<Box<dyn Read>> {
+    use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+    if path == Path::new("-") {
+        return Ok(Box::new(io::stdin()));
+    }
+    // /dev/kmsg would wait for the next message. A pipe must be waited for.
+    let flags = if path.metadata()?.file_type().is_char_device() { libc::O_NONBLOCK } else { 0 };
+    Ok(Box::new(std::fs::File::options().read(true).custom_flags(flags).open(path)?))
+}
+
+fn scan(path: &Path) -> io::Result<Scanner> {
+    let (mut file, mut scanner, mut buffer, mut is_start) = (open(path)?, Scanner::default(), vec![0; 1 << 18], true);
+    loop {
+        let bytes = match file.read(&mut buffer) {
+            Ok(0) => break,
+            Ok(bytes) => &buffer[..bytes],
+            Err(error) if error.kind() == ErrorKind::WouldBlock => break,
+            Err(error) if matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::Interrupted) => continue,
+            Err(error) => return Err(error),
+        };
+        if let Some((_, advice)) = NOT_TEXT.iter().find(|(start, _)| is_start && bytes.starts_with(start)) {
+            return Err(io::Error::other(*advice));
+        }
+        is_start = false;
+        scanner.feed(bytes);
+    }
+    scanner.finish_line();
+    if !scanner.has_text {
+        scanner.note_loss("empty", "the log is empty");
+    }
+    Ok(scanner)
+}
+
+fn print(events: &[Event]) {
+    let mut alike: Vec<(&Event, u64)> = Vec::new();
+    let mut places = std::collections::HashMap::new();
+    for event in events {
+        let place = *places.entry((event.title(), &event.part, event.notice.severity as u8)).or_insert(alike.len());
+        match alike.get_mut(place) {
+            Some((_, count)) => *count += event.count,
+            None => alike.push((event, event.count)),
+        }
+    }
+    for (event, count) in alike {
+        let (notice, times) = (&event.notice, if count > 1 { format!("{count} times, first ") } else { String::new() });
+        say(&format!(
+            "{} {}: {}, {} ({times}at line {})",
+            word(notice.severity).to_uppercase(),
+            event.part,
+            event.title(),
+            notice.meaning,
+            event.line
+        ));
+        [event.text.as_str(), notice.action]
+            .iter()
+            .filter(|text| !text.is_empty())
+            .for_each(|text| say(&format!("    {text}")));
+    }
+}
+
+pub fn run(options: &Options) -> Result<Exit, Failure> {
+    let mut scanner = scan(&options.file).map_err(Failure::at(&options.file))?;
+    let events = scanner.take_events();
+    let any = |severity| events.iter().any(|event| event.notice.severity == severity);
+    let (exit, verdict) =
+        match (any(Severity::Fail), events.iter().any(|event| event.notice.kind == GAP), any(Severity::Warn)) {
+            (true, ..) => (Exit::Fail, "there are hardware errors"),
+            (_, true, _) => (Exit::Incomplete, "the log is not whole, so it is not known to be clean"),
+            (.., true) => (Exit::Pass, "there are warnings"),
+            _ => (Exit::Pass, "no error was found"),
+        };
+    if options.json {
+        say_json(&events);
+    } else {
+        print(&events);
+        say(&format!("In {} lines, {verdict}.", scanner.lines));
+    }
+    if let Some(first @ 1..) = scanner.first_record {
+        complain(&format!("The log begins at record {first}; nothing is known of those before it."));
+    }
+    Ok(exit)
+}

@@ -1,0 +1,63 @@
+//! `qualify profile`.
+
+use std::path::PathBuf;
+
+use clap::Args;
+
+use super::inventory::Source;
+use super::text::{complain, say};
+use super::{Exit, Failure};
+use crate::node::Inventory;
+use crate::profile::{Dissent, describe, majority};
+use crate::report::folder;
+
+#[derive(Args)]
+pub struct Options {
+    #[command(flatten)]
+    source: Source,
+    /// Take what most of these reports agree on; each is a report's folder, or a folder of them
+    #[arg(long, value_name = "DIR", num_args = 1.., conflicts_with = "root")]
+    from: Vec<PathBuf>,
+}
+
+fn inventories(folders: &[PathBuf]) -> Result<Vec<(String, Inventory)>, Failure> {
+    let mut paths = Vec::new();
+    for given in folders {
+        paths.extend(super::status::runs_in(given)?);
+    }
+    let open = |path: &PathBuf| {
+        let failed = |failure: Failure| Failure::new(failure.exit, format!("{}: {}", path.display(), failure.message));
+        let (report, _) = folder::open(path).map_err(|error| failed(error.into()))?;
+        Ok((format!("{} ({})", report.run.node, report.run.id), report.inventory))
+    };
+    let mut nodes: Vec<(String, Inventory)> = paths.iter().map(open).collect::<Result<_, Failure>>()?;
+    // A report that is given twice has one vote.
+    nodes.sort_by(|a, b| a.0.cmp(&b.0));
+    nodes.dedup_by(|a, b| a.0 == b.0);
+    Ok(nodes)
+}
+
+pub fn run(options: &Options) -> Result<Exit, Failure> {
+    if options.from.is_empty() {
+        let inventory = options.source.inventory()?;
+        say(&format!("# What {:?} has. Hold it against the order before you agree to it.", inventory.host.name));
+        say(describe(&inventory).trim_end());
+        return Ok(Exit::Pass);
+    }
+    let nodes = inventories(&options.from)?;
+    let (profile, dissents) = majority(&nodes);
+    say(&format!("# What most of {} reports have. Hold it against the order before you agree to it.", nodes.len()));
+    for Dissent { key, usual, nodes } in dissents {
+        // A layout is too long to show.
+        let shown = |value: &str| if value.len() > 80 { "another".to_owned() } else { value.to_owned() };
+        let usual = usual.map_or("is left out, since no value has a majority".to_owned(), |usual| {
+            format!("is {} on most", shown(&usual).replace("another", "the same"))
+        });
+        let nodes: Vec<String> = nodes.iter().map(|(node, value)| format!("{node} has {}", shown(value))).collect();
+        let line = format!("{key} {usual}; {}", nodes.join("; ")).replace('\n', " ");
+        say(&format!("# {line}"));
+        complain(&format!("dissent: {line}"));
+    }
+    say(profile.trim_end());
+    Ok(Exit::Pass)
+}

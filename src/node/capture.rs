@@ -1,0 +1,106 @@
+//! All that was read from a machine, in one JSON file, which survives media that hold no links and no colons.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::DriverFacts;
+
+const FILE: &str = "capture.json";
+const FORMAT: u32 = 1;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{path}: {problem}")]
+pub struct Error {
+    path: PathBuf,
+    problem: String,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Binary(#[serde(with = "hex")] Vec<u8>);
+
+/// Paths have no leading slash.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Capture {
+    format: u32,
+    pub gpus: Vec<DriverFacts>,
+    files: BTreeMap<String, String>,
+    binary: BTreeMap<String, Binary>,
+    pub links: BTreeMap<String, String>,
+    folders: BTreeMap<String, BTreeSet<String>>,
+}
+
+impl Capture {
+    /// From a capture's folder or file, or from a plain JSON object of absolute paths and their contents.
+    pub fn load(path: &Path) -> Result<Self, Error> {
+        let file = if path.is_dir() { path.join(FILE) } else { path.to_owned() };
+        if path.is_dir() && !file.exists() {
+            return Err(Error { path: path.to_owned(), problem: format!("it holds neither a folder sys nor {FILE}") });
+        }
+        let error = |problem: String| Error { path: file.clone(), problem };
+        let bytes = std::fs::read(&file).map_err(|cause| error(cause.to_string()))?;
+        let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+        let malformed = |cause: serde_json::Error| {
+            error(format!("the capture is {}: {cause}", if cause.is_eof() { "cut short" } else { "damaged" }))
+        };
+
+        #[derive(Deserialize)]
+        struct Version {
+            format: Option<u32>,
+        }
+        match serde_json::from_slice::<Version>(bytes).map_err(malformed)?.format {
+            Some(FORMAT) => serde_json::from_slice(bytes).map_err(malformed),
+            Some(other) => {
+                Err(error(format!("it has format {other}, and this version of qualify reads format {FORMAT}")))
+            }
+            None => match serde_json::from_slice::<BTreeMap<String, String>>(bytes) {
+                Ok(files) if !files.is_empty() && files.keys().all(|path| path.starts_with('/')) => {
+                    Ok(Self::of_files(files))
+                }
+                _ => Err(error("it is not a capture: it has no \"format\"".into())),
+            },
+        }
+    }
+
+    fn of_files(files: BTreeMap<String, String>) -> Self {
+        let mut capture = Self::default();
+        for (path, text) in files {
+            let mut path = &path[1..];
+            capture.files.insert(path.to_owned(), text);
+            while let Some((folder, name)) = path.rsplit_once('/') {
+                capture.add_folder(folder, &[name.to_owned()]);
+                path = folder;
+            }
+        }
+        capture
+    }
+
+    pub fn save(self, folder: &Path, gpus: Vec<DriverFacts>) -> Result<PathBuf, Error> {
+        let (path, capture) = (folder.join(FILE), Self { format: FORMAT, gpus, ..self });
+        let json = serde_json::to_string_pretty(&capture).expect("a capture is plain data") + "\n";
+        let written =
+            std::fs::create_dir_all(folder).and_then(|()| crate::report::folder::write_new(&path, json.as_bytes()));
+        written.map_err(|cause| Error { path: path.clone(), problem: cause.to_string() }).map(|()| path)
+    }
+
+    pub fn add_file(&mut self, path: &str, bytes: &[u8]) {
+        match str::from_utf8(bytes) {
+            Ok(text) if !text.contains('\0') => _ = self.files.insert(path.into(), text.into()),
+            _ => _ = self.binary.insert(path.into(), Binary(bytes.into())),
+        }
+    }
+
+    pub fn add_folder(&mut self, path: &str, names: &[String]) {
+        self.folders.entry(path.into()).or_default().extend(names.iter().cloned());
+    }
+
+    pub fn bytes(&self, path: &str) -> Option<Vec<u8>> {
+        self.files.get(path).map(|text| text.clone().into_bytes()).or_else(|| Some(self.binary.get(path)?.0.clone()))
+    }
+
+    pub fn list(&self, path: &str) -> Option<Vec<String>> {
+        Some(self.folders.get(path)?.iter().cloned().collect())
+    }
+}

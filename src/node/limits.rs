@@ -1,0 +1,79 @@
+//! How much of the live machine this process may use.
+
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+use super::Root;
+
+impl Root {
+    /// What is available, or what the tightest cgroup above this process leaves.
+    fn usable_memory_bytes(&self) -> Option<u64> {
+        let mut usable = self.kilobytes("proc/meminfo", "MemAvailable")?;
+        for line in self.text("proc/self/cgroup").unwrap_or_default().lines() {
+            let (mount, limit, used, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+                [_, "", group] => ("sys/fs/cgroup", "memory.max", "memory.current", group),
+                [_, "memory", group] => {
+                    ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", group)
+                }
+                _ => continue,
+            };
+            for group in std::path::Path::new(group).ancestors() {
+                let read = |name: &str| self.text(format!("{mount}{}/{name}", group.display()))?.parse::<u64>().ok();
+                if let Some(limit) = read(limit) {
+                    // Most of what is in use is usually page cache, which gives way.
+                    usable = usable.min(limit - read(used).unwrap_or(0).min(limit / 2));
+                }
+            }
+        }
+        Some(usable)
+    }
+}
+
+/// On the live machine, whatever tree the facts come from.
+pub fn usable_memory_bytes() -> Option<u64> {
+    Root::live().usable_memory_bytes()
+}
+
+pub fn allowed_cpus() -> Vec<usize> {
+    let allowed = sched_getaffinity(None).unwrap_or_default();
+    (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect()
+}
+
+/// How many CPUs can be kept busy, if a cgroup's quota makes that fewer than are allowed.
+pub fn cpu_quota() -> Option<usize> {
+    std::thread::available_parallelism().ok().map(usize::from).filter(|&quota| quota < allowed_cpus().len())
+}
+
+/// Whether a folder lies on a file system that is lost with the power.
+pub fn is_in_memory(folder: &std::path::Path) -> bool {
+    const TMPFS_AND_RAMFS: [i64; 2] = [0x0102_1994, 0x8584_58f6];
+    rustix::fs::statfs(folder).is_ok_and(|kind| TMPFS_AND_RAMFS.contains(&kind.f_type))
+}
+
+/// Keeps this thread on `cpus`. Returns false, and changes nothing, where that is not allowed.
+pub fn pin_to(cpus: &[usize]) -> bool {
+    let mut set = CpuSet::new();
+    allowed_cpus().into_iter().filter(|cpu| cpus.contains(cpu)).for_each(|cpu| set.set(cpu));
+    sched_setaffinity(None, &set).is_ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_parent_cgroup_limits_usable_memory() {
+        let folder = tempfile::tempdir().unwrap();
+        for (path, text) in [
+            ("proc/meminfo", "MemTotal: 9000 kB\nMemAvailable: 8000 kB\n"),
+            ("proc/self/cgroup", "0::/job/step\n"),
+            ("sys/fs/cgroup/job/step/memory.max", "max\n"),
+            ("sys/fs/cgroup/job/memory.max", "1000000\n"),
+            ("sys/fs/cgroup/job/memory.current", "250000\n"),
+        ] {
+            let path = folder.path().join(path);
+            std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+            std::fs::write(path, text).unwrap();
+        }
+        assert_eq!(Root::open(Some(folder.path())).unwrap().usable_memory_bytes(), Some(750_000));
+    }
+}

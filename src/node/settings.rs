@@ -1,0 +1,99 @@
+//! The settings that bear on traffic between GPUs, NICs and the host.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::pci::DEVICES;
+use super::root::numbered;
+use super::{Card, Root};
+
+const NCCL_VARIABLE: &str = "NCCL_TOPO_FILE";
+/// NCCL tries this when it is told of no file.
+const NCCL_DEFAULT: &str = "/var/run/nvidia-topologyd/virtualTopology.xml";
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Settings {
+    /// For the GPUs and NICs: `off`, `passthrough` or `translating`.
+    pub iommu: Option<String>,
+    /// How a NIC can reach an NVIDIA GPU's memory: `peermem`, `dma-buf` or `none`.
+    pub gpu_direct: Option<String>,
+    /// In bytes, or `unlimited`.
+    pub locked_memory: Option<String>,
+    pub cpu_governors: BTreeSet<String>,
+}
+
+/// The topology file that NCCL would load.
+pub struct NcclFile {
+    pub path: String,
+    /// `None` if it cannot be read.
+    pub bytes: Option<Vec<u8>>,
+}
+
+impl Root {
+    fn iommu(&self, cards: &[&Card]) -> Option<&'static str> {
+        let kind = |card: &&Card| self.text(format!("{DEVICES}/{}/iommu_group/type", card.pci?));
+        let kinds: Vec<String> = cards.iter().filter_map(kind).collect();
+        if !kinds.is_empty() {
+            return Some(if kinds.iter().any(|kind| kind.starts_with("DMA")) { "translating" } else { "passthrough" });
+        }
+        // Older kernels do not show the type.
+        let command_line = self.text("proc/cmdline")?;
+        let passes = command_line.split(' ').any(|word| ["iommu=pt", "iommu.passthrough=1"].contains(&word));
+        Some(match (self.try_list("sys/class/iommu")?.is_empty(), passes) {
+            (true, _) => "off",
+            (_, true) => "passthrough",
+            _ => "translating",
+        })
+    }
+
+    fn gpu_direct(&self, kernel: Option<&String>) -> Option<&'static str> {
+        let driver = self.text("proc/driver/nvidia/version")?;
+        let loaded = |module: &&str| self.try_list(format!("sys/module/{module}")).is_some();
+        let release: Vec<u32> = kernel?.split(['.', '-']).take(2).filter_map(|number| number.parse().ok()).collect();
+        Some(if ["nvidia_peermem", "nv_peer_mem", "efa_nv_peermem"].iter().any(loaded) {
+            "peermem"
+        } else if driver.contains("Open Kernel Module") && release[..] >= [5, 12][..] {
+            "dma-buf"
+        } else {
+            "none"
+        })
+    }
+
+    pub(super) fn settings(&self, cards: &[&Card], kernel: Option<&String>) -> Settings {
+        let limits = self.text("proc/self/limits").unwrap_or_default();
+        let locked = limits.lines().find_map(|line| line.strip_prefix("Max locked memory")?.split_whitespace().next());
+        let governor = |cpu: u32| self.text(format!("sys/devices/system/cpu/cpu{cpu}/cpufreq/scaling_governor"));
+        Settings {
+            iommu: self.iommu(cards).map(String::from),
+            gpu_direct: self.gpu_direct(kernel).map(String::from),
+            locked_memory: locked.map(String::from),
+            cpu_governors: numbered(self.list("sys/devices/system/cpu"), "cpu")
+                .into_iter()
+                .filter_map(governor)
+                .collect(),
+        }
+    }
+
+    /// Looks where NCCL does, in its order, and then in what the environment of a login is made from.
+    pub fn nccl_file(&self) -> Option<NcclFile> {
+        let variable = |name: &str| std::env::var(name).ok().filter(|value| self.is_live() && !value.is_empty());
+        let own = variable("NCCL_CONF_FILE").or_else(|| Some(format!("{}/.nccl.conf", variable("HOME")?)));
+        let set_in = |file: String| {
+            let text = self.text(file.trim_start_matches('/'))?;
+            let value = text.lines().find_map(|line| line.strip_prefix(NCCL_VARIABLE)?.strip_prefix('='))?;
+            Some(value.trim().trim_matches('"').to_owned())
+        };
+        let files = own.into_iter().chain(["/etc/nccl.conf".into(), "/etc/environment".into()]);
+        let named = variable(NCCL_VARIABLE).or_else(|| files.into_iter().find_map(set_in));
+        // A capture has no environment, so it keeps the outcome.
+        let named = named.or_else(|| self.text(NCCL_VARIABLE).filter(|_| !self.is_live()));
+        named.iter().for_each(|path| self.keep(NCCL_VARIABLE, path.as_bytes()));
+        let path = named.clone().unwrap_or(NCCL_DEFAULT.into());
+        let whole =
+            std::path::absolute(&path).ok().filter(|_| self.is_live()).map_or(path, |path| path.display().to_string());
+        let bytes = self.bytes(whole.trim_start_matches('/'));
+        (named.is_some() || bytes.is_some()).then_some(NcclFile { path: whole, bytes })
+    }
+}

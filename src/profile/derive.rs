@@ -1,0 +1,126 @@
+//! Writes a profile from what a good node has, or from what most of many nodes have.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use toml::{Table, Value};
+
+use super::FORMAT;
+use crate::node::{Card, Inventory, Kind};
+use crate::stats::commonest;
+
+/// Values by their dotted keys.
+type Statements = BTreeMap<String, Value>;
+
+/// The nodes that differ from the majority in one key.
+pub struct Dissent {
+    pub key: String,
+    /// `None` if no value has a majority, and the key is left out.
+    pub usual: Option<String>,
+    /// Each with its own value.
+    pub nodes: Vec<(String, String)>,
+}
+
+fn distinct<'t>(texts: impl Iterator<Item = &'t Option<String>>) -> Option<Value> {
+    let texts = BTreeSet::from_iter(texts.flatten().cloned());
+    (!texts.is_empty()).then(|| Vec::from_iter(texts).into())
+}
+
+/// The cards that the profile will speak of. Of NICs, those are the RDMA ones of the commonest kind.
+fn chosen(inventory: &Inventory, kind: Kind) -> Vec<&Card> {
+    let cards: Vec<&Card> = inventory.working_cards().filter(|card| card.kind == kind).collect();
+    let sort = |card: &Card| (card.id.clone(), card.ports.first().and_then(|port| port.link_layer.clone()));
+    let usual = commonest(cards.iter().map(|card| sort(card))).map(|(sort, _)| sort);
+    cards.into_iter().filter(|card| kind != Kind::Nic || Some(sort(card)) == usual).collect()
+}
+
+fn layout(inventory: &Inventory) -> Option<Value> {
+    let mut groups = BTreeMap::<_, BTreeMap<&str, Vec<String>>>::new();
+    for card in Kind::ALL.into_iter().flat_map(|kind| chosen(inventory, kind)) {
+        let group = groups.entry((card.numa_node, inventory.switch_above(card))).or_default();
+        group.entry(card.kind.count_key()).or_default().extend(card.pci.map(String::from));
+    }
+    let tables = groups.into_iter().map(|((numa_node, switch), cards)| {
+        let mut group: Table = cards.into_iter().map(|(key, list)| (key.to_owned(), list.into())).collect();
+        group.extend(numa_node.map(|node| ("numa_node".to_owned(), node.into())));
+        group.extend(switch.map(|_| ("switch".to_owned(), true.into())));
+        Value::Table(group)
+    });
+    Some(Vec::from_iter(tables)).filter(|tables| !tables.is_empty()).map(Value::Array)
+}
+
+fn statements(inventory: &Inventory) -> Statements {
+    let mut all = Statements::new();
+    let mut state = |key: &str, value: Option<Value>| all.extend(value.map(|value| (key.to_owned(), value)));
+    let counted = |count: usize| (count > 0).then_some(Value::Integer(count as i64));
+    // Everything is stated here, so a platform has nothing to add.
+    state("platform", Some("none".into()));
+    for kind in Kind::ALL {
+        let (cards, key) = (chosen(inventory, kind), kind.key());
+        state(
+            kind.count_key(),
+            if kind == Kind::Gpu { Some((cards.len() as i64).into()) } else { counted(cards.len()) },
+        );
+        state(&format!("{key}.ids"), distinct(cards.iter().map(|card| &card.id)));
+        state(&format!("{key}.firmware"), distinct(cards.iter().map(|card| &card.firmware)));
+        let link = |card: &&Card| inventory.working_link(card);
+        let link = cards.iter().filter_map(link).reduce(|least, link| least.shared_with(link));
+        state(&format!("{key}.pcie_generation"), link.map(|link| link.generation.into()));
+        state(&format!("{key}.pcie_width"), link.map(|link| link.width.into()));
+    }
+    let links = inventory.gpus.iter().map(|gpu| gpu.peer_links.unwrap_or(0)).min();
+    let is_amd = inventory.gpus.iter().any(|gpu| gpu.vendor.as_deref() == Some("amd"));
+    state(if is_amd { "gpu.xgmi_links" } else { "gpu.nvlinks" }, links.and_then(|links| counted(links as usize)));
+
+    let ports: Vec<_> = chosen(inventory, Kind::Nic).into_iter().flat_map(|nic| &nic.ports).collect();
+    state("nic.link_layer", ports.first().and_then(|port| port.link_layer.clone()).map(Value::from));
+    let rates = ports.iter().filter(|port| port.is_active()).filter_map(|port| port.gigabits);
+    state("nic.gigabits", rates.reduce(f64::min).filter(|&rate| rate >= 1.0).map(Value::from));
+    let active: Vec<String> =
+        inventory.ports().filter(|(_, port)| port.is_active()).map(|(_, port)| port.name.clone()).collect();
+    state("required_ports", inventory.ports().next().map(|_| active.into()));
+
+    state("sockets", counted(inventory.processors.sockets));
+    state("cpus", counted(inventory.processors.threads));
+    state("numa_nodes", counted(inventory.numa_nodes.len()));
+    state("dimms", inventory.dimms.as_ref().and_then(|dimms| counted(dimms.len())));
+    let bytes = inventory.installed_bytes().or(inventory.host.memory_bytes);
+    state("memory_gib", bytes.and_then(|bytes| counted((bytes >> 30) as usize)));
+    // The kernel and the drivers belong to whoever runs the test, and not to the order.
+    state("versions.bios", inventory.host.versions.get("bios").cloned().map(Value::from));
+    state("layout", layout(inventory));
+    all
+}
+
+fn render(statements: Statements) -> String {
+    let mut table = Table::new();
+    for (key, value) in statements {
+        let (table, key) = match key.split_once('.') {
+            Some((outer, inner)) => {
+                (table.entry(outer).or_insert(Table::new().into()).as_table_mut().expect("a table"), inner)
+            }
+            None => (&mut table, key.as_str()),
+        };
+        table.insert(key.to_owned(), value);
+    }
+    format!("format = {FORMAT}\n{table}")
+}
+
+pub fn describe(inventory: &Inventory) -> String {
+    render(statements(inventory))
+}
+
+/// States each thing that more than half of the nodes agree on.
+pub fn majority(nodes: &[(String, Inventory)]) -> (String, Vec<Dissent>) {
+    let all: Vec<Statements> = nodes.iter().map(|(_, inventory)| statements(inventory)).collect();
+    let (mut agreed, mut dissents) = (Statements::new(), Vec::new());
+    for key in BTreeSet::from_iter(all.iter().flat_map(BTreeMap::keys)) {
+        let shown = |statements: &Statements| statements.get(key).map_or("none".to_owned(), Value::to_string);
+        let usual = commonest(all.iter().map(shown)).filter(|(_, count)| 2 * count > all.len()).map(|(usual, _)| usual);
+        let holder = all.iter().find(|statements| Some(shown(statements)) == usual);
+        agreed.extend(holder.and_then(|holder| holder.get(key)).map(|value| (key.clone(), value.clone())));
+        let values = nodes.iter().zip(&all).map(|((name, _), statements)| (name.clone(), shown(statements)));
+        let nodes: Vec<_> = values.filter(|(_, value)| Some(value) != usual.as_ref()).collect();
+        dissents.extend((!nodes.is_empty()).then(|| Dissent { key: key.clone(), usual, nodes }));
+    }
+    (render(agreed), dissents)
+}

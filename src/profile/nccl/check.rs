@@ -1,0 +1,153 @@
+//! Holds a topology file against the machine.
+
+use super::Element;
+use super::parse::parse;
+use crate::node::{CpuList, Inventory, Kind, PciAddress};
+use crate::report::{Code, Finding, NODE};
+
+struct Review<'r> {
+    path: &'r str,
+    inventory: &'r Inventory,
+    listed: Vec<PciAddress>,
+    findings: Vec<Finding>,
+}
+
+impl Review<'_> {
+    fn find(&mut self, code: Code, line: usize, message: String) {
+        let message = format!("{}, line {line}: {message}.", self.path);
+        self.findings.push(Finding::new(code, NODE, &message).about(&message));
+    }
+
+    fn affinity(&mut self, cpu: &Element, id: i64) {
+        let nodes = &self.inventory.numa_nodes;
+        let Some(node) = nodes.iter().find(|node| i64::from(node.id) == id) else {
+            if id >= 0 && !nodes.is_empty() {
+                self.find(Code::NcclNuma, cpu.line, format!("the machine has no NUMA node {id}"));
+            }
+            return;
+        };
+        let Some(mask) = cpu.get("affinity") else { return };
+        let given = CpuList::from_mask(mask);
+        if given.as_ref() != Some(&node.cpus) {
+            let given = given.map_or("is no mask".to_owned(), |given| format!("means CPUs {given}"));
+            self.find(
+                Code::NcclAffinity,
+                cpu.line,
+                format!("the CPU mask {mask} {given}, and NUMA node {id} has {}", node.cpus),
+            );
+        }
+    }
+
+    fn link(&mut self, element: &Element, pci: Option<PciAddress>) {
+        if let Some(speed) =
+            element.get("link_speed").filter(|speed| !speed.is_empty() && element.generation().is_none())
+        {
+            // NCCL's own dumps say this of a link that it could not read.
+            if !speed.starts_with("Unknown") {
+                let cause = format!(
+                    "NCCL does not know the link_speed {speed:?}, and takes it for gen 3; it knows the form \"16.0 GT/s PCIe\""
+                );
+                self.find(Code::NcclIgnored, element.line, cause);
+            }
+        }
+        if let Some(width) = element.integer("link_width").filter(|width| ![0, 1, 2, 4, 8, 12, 16, 32].contains(width))
+        {
+            self.find(Code::NcclIgnored, element.line, format!("NCCL reads this link_width as {width}"));
+        }
+        let class = pci.and_then(|pci| self.inventory.device(pci)?.class.as_deref());
+        if let Some((given, real)) =
+            element.get("class").zip(class).filter(|(given, real)| given.get(..4) != real.get(..4))
+        {
+            self.find(Code::NcclAbsent, element.line, format!("the device here has the class {real}, not {given}"));
+        }
+    }
+
+    /// Collects the devices that lie on another NUMA node than `numa_node`, with the one that they lie on.
+    fn pci(&mut self, element: &Element, numa_node: i64, strays: &mut Vec<String>) {
+        let below: Vec<&Element> = element.children.iter().filter(|child| child.name == "pci").collect();
+        let Some(busid) = element.get("busid") else {
+            return self.find(Code::NcclRejected, element.line, "<pci> has no busid".into());
+        };
+        let pci = busid.parse::<PciAddress>().ok();
+        self.link(element, pci.filter(|_| below.is_empty()));
+        // A switch may be made up, to tell NCCL of one that a virtual machine hides.
+        if !below.is_empty() {
+            return below.into_iter().for_each(|child| self.pci(child, numa_node, strays));
+        }
+        match pci {
+            Some(pci) if self.listed.contains(&pci) => {
+                self.find(Code::NcclIgnored, element.line, format!("{pci} is listed twice, and only the first counts"))
+            }
+            Some(pci) if pci.to_string() == busid => match self.inventory.device(pci) {
+                Some(device) => strays.extend(
+                    device
+                        .numa_node
+                        .filter(|&node| numa_node >= 0 && i64::from(node) != numa_node)
+                        .map(|node| format!("{pci} is on node {node}")),
+                ),
+                None => self.find(Code::NcclAbsent, element.line, format!("the machine has no device {pci}")),
+            },
+            _ => self.find(
+                Code::NcclIgnored,
+                element.line,
+                format!("the busid {busid:?} matches nothing; NCCL compares it as text, in the form 0000:3b:00.0"),
+            ),
+        }
+        self.listed.extend(pci);
+    }
+
+    fn cpu(&mut self, cpu: &Element) {
+        let Some(id) = cpu.integer("numaid") else {
+            return self.find(Code::NcclRejected, cpu.line, "<cpu> has no numaid".into());
+        };
+        self.affinity(cpu, id);
+        let mut strays = Vec::new();
+        cpu.children.iter().filter(|child| child.name == "pci").for_each(|child| self.pci(child, id, &mut strays));
+        if !strays.is_empty() {
+            self.find(
+                Code::NcclNuma,
+                cpu.line,
+                format!("NUMA nodes are swapped: under numaid {id}, {}", strays.join(", ")),
+            );
+        }
+    }
+}
+
+/// `bytes` is `None` for a file that cannot be read.
+pub fn check(path: &str, bytes: Option<&[u8]>, inventory: &Inventory) -> Vec<Finding> {
+    let mut review = Review { path, inventory, listed: Vec::new(), findings: Vec::new() };
+    let nothing = |why: &str| {
+        Finding::new(Code::NcclIgnored, NODE, format!("{path} {why}, and NCCL would go on without a word."))
+    };
+    let loaded = match bytes.map(parse) {
+        None => return vec![nothing("cannot be read")],
+        Some(Ok(loaded)) => loaded,
+        Some(Err((line, cause))) => {
+            review.find(Code::NcclRejected, line, format!("NCCL would refuse the file: {cause}"));
+            return review.findings;
+        }
+    };
+    loaded.ignored.into_iter().take(20).for_each(|(line, cause)| review.find(Code::NcclIgnored, line, cause));
+    let Some(system) = loaded.system.filter(|system| !system.children.is_empty()) else {
+        return [review.findings, vec![nothing("describes nothing")]].concat();
+    };
+    if inventory.pci_devices.is_none() {
+        review.findings.push(Finding::new(
+            Code::BusUnreadable,
+            NODE,
+            format!("There is no PCI bus to hold {path} against."),
+        ));
+        return review.findings;
+    }
+    system.children.iter().for_each(|cpu| review.cpu(cpu));
+
+    // Some files leave all GPUs to NCCL. One that lists only some puts the rest in the wrong place.
+    let (listed, unlisted): (Vec<_>, Vec<_>) =
+        inventory.of_kind(Kind::Gpu).iter().filter_map(|gpu| gpu.pci).partition(|pci| review.listed.contains(pci));
+    for pci in unlisted.into_iter().filter(|_| !listed.is_empty()) {
+        review
+            .findings
+            .push(Finding::new(Code::NcclUnlisted, NODE, format!("{path} leaves out the GPU {pci}.")).about(pci));
+    }
+    review.findings
+}

@@ -1,0 +1,195 @@
+//! Reads a topology file by NCCL's rules, which are not XML's: a file that an XML library takes may be refused, and
+//! the other way round. They are those of NCCL 2.21 to 2.30.
+
+use super::Element;
+
+const LONGEST_VALUE: usize = 253;
+const MOST_ATTRIBUTES: usize = 16;
+const MOST_ELEMENTS: usize = 255;
+const MOST_CHILDREN: usize = 128;
+const DEEPEST: usize = 256;
+
+/// A line, and what is wrong there.
+pub type Problem = (usize, String);
+
+pub struct Loaded {
+    pub system: Option<Element>,
+    /// What NCCL passes over without a word.
+    pub ignored: Vec<Problem>,
+}
+
+enum Tag {
+    Open(Element),
+    Whole(Element),
+    Close(String),
+}
+
+struct Reader<'t> {
+    rest: &'t [u8],
+    line: usize,
+    elements: usize,
+    ignored: Vec<Problem>,
+}
+
+fn children_of(name: &str) -> &'static [&'static str] {
+    match name {
+        "" => &["system"],
+        "system" => &["cpu"],
+        "cpu" => &["pci", "nic"],
+        "pci" => &["pci", "gpu", "nic", "pcilink"],
+        "gpu" => &["nvlink", "c2c"],
+        "nic" => &["net"],
+        _ => &[],
+    }
+}
+
+impl Reader<'_> {
+    fn refuse<T>(&self, cause: impl Into<String>) -> Result<T, Problem> {
+        Err((self.line, cause.into()))
+    }
+
+    fn byte(&mut self) -> Result<u8, Problem> {
+        let Some((&byte, rest)) = self.rest.split_first() else {
+            return self.refuse("the file ends inside a tag or a comment");
+        };
+        (self.rest, self.line) = (rest, self.line + usize::from(byte == b'\n'));
+        Ok(byte)
+    }
+
+    /// The text up to one of `ends`, and that byte.
+    fn until(&mut self, ends: &[u8]) -> Result<(String, u8), Problem> {
+        let mut text = Vec::new();
+        loop {
+            match self.byte()? {
+                end if ends.contains(&end) => return Ok((String::from_utf8_lossy(&text).into_owned(), end)),
+                _ if text.len() == LONGEST_VALUE => {
+                    return self.refuse(format!("a name or value is longer than {LONGEST_VALUE} characters"));
+                }
+                byte => text.push(byte),
+            }
+        }
+    }
+
+    fn word(&mut self) -> Result<(String, u8), Problem> {
+        self.until(b" >/=\n\r")
+    }
+
+    fn attributes(&mut self, element: &mut Element, mut last: u8) -> Result<u8, Problem> {
+        for count in 1.. {
+            if last != b' ' {
+                break;
+            }
+            let name;
+            (name, last) = self.word()?;
+            if last != b'=' {
+                continue;
+            }
+            let quote @ (b'"' | b'\'') = self.byte()? else {
+                return self.refuse("a value must follow its = at once, in quotes");
+            };
+            let value = self.until(&[quote])?.0;
+            if name.is_empty() || name.contains('\t') {
+                self.ignored
+                    .push((self.line, format!("the value {value:?} is lost, since a space or a tab spoils its name")));
+            } else if count > MOST_ATTRIBUTES {
+                self.ignored.push((
+                    self.line,
+                    format!("{name} is dropped, since a tag may have only {MOST_ATTRIBUTES} attributes"),
+                ));
+            } else {
+                element.attributes.push((name, value));
+            }
+            last = self.byte()?;
+        }
+        Ok(last)
+    }
+
+    fn tag(&mut self) -> Result<Option<Tag>, Problem> {
+        let (name, mut last) =
+            loop {
+                match self.rest.first() {
+                    None => return Ok(None),
+                    Some(b' ' | b'\n' | b'\r') => _ = self.byte()?,
+                    Some(b'\t') => return self.refuse("a tab stands between tags, where only spaces may"),
+                    Some(0xef) if self.line == 1 => return self.refuse("the file starts with a byte-order mark"),
+                    Some(b'<') => match self.byte().and_then(|_| self.word())? {
+                        (name, b'=') => return self.refuse(format!(
+                            "the name {name:?} runs into an =; a space must come before an attribute, and after <!--"
+                        )),
+                        (name, last) if name.starts_with("!--") => {
+                            let mut comment = [&name.as_bytes()[3..], &[last]].concat();
+                            while !comment.ends_with(b"-->") {
+                                comment.push(self.byte()?);
+                            }
+                        }
+                        (name, _) if name.starts_with(['?', '!']) => {
+                            return self.refuse(format!("the declaration <{name} is not allowed"));
+                        }
+                        named => break named,
+                    },
+                    Some(_) => return self.refuse("text stands between tags"),
+                }
+            };
+        let tag = if name.is_empty() && last == b'/' {
+            let name;
+            (name, last) = self.word()?;
+            Tag::Close(name)
+        } else {
+            let mut element = Element { name, line: self.line - usize::from(last == b'\n'), ..Element::default() };
+            last = self.attributes(&mut element, last)?;
+            if last == b'/' {
+                last = self.word()?.1;
+                Tag::Whole(element)
+            } else {
+                Tag::Open(element)
+            }
+        };
+        match last {
+            b'>' => Ok(Some(tag)),
+            b'\n' => Err((self.line - 1, "a tag goes on past the end of its line".into())),
+            b'\r' => self.refuse("a tag goes on past the end of its line"),
+            other => self.refuse(format!("{:?} stands where a tag should end", char::from(other))),
+        }
+    }
+
+    /// `is_loaded` is false inside an element that NCCL passes over.
+    fn fill(&mut self, parent: &mut Element, is_loaded: bool, depth: usize) -> Result<(), Problem> {
+        loop {
+            let (mut child, is_open) = match self.tag()? {
+                None if depth == 0 => return Ok(()),
+                None => return Err((parent.line, format!("<{}> is never closed", parent.name))),
+                Some(Tag::Close(name)) if depth > 0 && name == parent.name => return Ok(()),
+                Some(Tag::Close(name)) => {
+                    return self.refuse(format!("</{name}> does not close the last tag that was opened"));
+                }
+                Some(Tag::Open(child)) => (child, true),
+                Some(Tag::Whole(child)) => (child, false),
+            };
+            let loads = is_loaded && children_of(&parent.name).contains(&child.name.as_str());
+            self.elements += usize::from(loads);
+            if self.elements > MOST_ELEMENTS || parent.children.len() >= MOST_CHILDREN || depth > DEEPEST {
+                return self
+                    .refuse(format!("NCCL takes at most {MOST_ELEMENTS} elements, and {MOST_CHILDREN} in any one"));
+            } else if is_loaded && !loads {
+                let place = if depth == 0 { "at the top".to_owned() } else { format!("in <{}>", parent.name) };
+                self.ignored.push((
+                    child.line,
+                    format!("<{}> does not belong {place}, and vanishes with all that is in it", child.name),
+                ));
+            } else if loads && depth == 0 && child.integer("version") != Some(1) {
+                return self.refuse("<system> needs version=\"1\"");
+            }
+            if is_open {
+                self.fill(&mut child, loads, depth + 1)?;
+            }
+            parent.children.extend(loads.then_some(child));
+        }
+    }
+}
+
+pub fn parse(bytes: &[u8]) -> Result<Loaded, Problem> {
+    let (mut reader, mut file) =
+        (Reader { rest: bytes, line: 1, elements: 0, ignored: Vec::new() }, Element::default());
+    reader.fill(&mut file, true, 0)?;
+    Ok(Loaded { system: file.children.into_iter().next(), ignored: reader.ignored })
+}

@@ -1,0 +1,133 @@
+//! Writes a topology file, from a platform's facts or from the machine's own PCI tree.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+use super::Element;
+use crate::node::{CpuList, Inventory, Kind, PciDevice};
+use crate::profile::Profile;
+
+type Attributes = BTreeMap<String, String>;
+
+/// The `[nccl]` table of a platform: what its file needs besides the layout.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Recipe {
+    /// Of each NUMA node, in order.
+    cpus: Vec<CpuList>,
+    /// For every `<cpu>`, for every `<pci>`, and for the `<pci>` of each switch, GPU and NIC.
+    cpu: Attributes,
+    pci: Attributes,
+    switch: Attributes,
+    gpu: Attributes,
+    nic: Attributes,
+    /// The layout's NUMA nodes are for NCCL alone, and the machine is not held to them.
+    pub overrides_placement: bool,
+}
+
+impl Element {
+    fn new(name: &str, key: &str, value: impl ToString) -> Self {
+        Self { name: name.into(), attributes: vec![(key.into(), value.to_string())], ..Self::default() }
+    }
+
+    fn with<K: ToString, V: ToString>(mut self, attributes: impl IntoIterator<Item = (K, V)>) -> Self {
+        self.attributes.extend(attributes.into_iter().map(|(key, value)| (key.to_string(), value.to_string())));
+        self
+    }
+
+    /// The child with the same name and first attribute, which is added if there is none.
+    fn child(&mut self, child: Self) -> &mut Self {
+        match self.children.iter().position(|old| old.attributes[0] == child.attributes[0]) {
+            Some(index) => &mut self.children[index],
+            None => self.children.push_mut(child),
+        }
+    }
+
+    fn render(&self, depth: usize) -> String {
+        let attributes: String = self.attributes.iter().map(|(key, value)| format!(" {key}=\"{value}\"")).collect();
+        let (indent, name) = ("  ".repeat(depth), &self.name);
+        match self.children.iter().map(|child| child.render(depth + 1)).collect::<String>() {
+            inner if inner.is_empty() => format!("{indent}<{name}{attributes}/>\n"),
+            inner => format!("{indent}<{name}{attributes}>\n{inner}{indent}</{name}>\n"),
+        }
+    }
+
+    /// Nothing is written that NCCL would refuse.
+    fn finish(self) -> Result<String, String> {
+        let text = self.render(0);
+        super::parse::parse(text.as_bytes())
+            .map(|_| text)
+            .map_err(|(_, cause)| format!("NCCL would refuse its file: {cause}"))
+    }
+}
+
+fn cpu(node: u32, cpus: Option<&CpuList>, last: usize) -> Element {
+    Element::new("cpu", "numaid", node).with(cpus.map(|cpus| ("affinity", cpus.mask(last))))
+}
+
+pub fn of_platform(platform: &Profile) -> Result<String, String> {
+    let recipe = platform.nccl.as_ref().ok_or(
+        "it has no fixed layout to write a file from. On a bare server, and on AWS p5 and later, NCCL and its plugin \
+         find the topology themselves; `qualify topology xml live` writes what the machine shows",
+    )?;
+    let last = recipe.cpus.iter().filter_map(|cpus| cpus.0.last().copied()).max().unwrap_or(0);
+    let (mut system, mut switches) = (Element::new("system", "version", 1), 0);
+    for group in &platform.layout {
+        let node = group.numa_node.unwrap_or(0);
+        let mut parent = system.child(cpu(node, recipe.cpus.get(node as usize), last).with(&recipe.cpu));
+        if group.switch {
+            // The machine hides its switches, so each gets an address that no device has.
+            switches += 1;
+            let switch =
+                Element::new("pci", "busid", format!("ffff:ff:{switches:02x}.0")).with([("class", "0x060400")]);
+            parent = parent.child(switch.with(&recipe.switch).with(&recipe.pci));
+        }
+        for (kind, pci) in group.slots().filter(|(kind, _)| [Kind::Gpu, Kind::Nic].contains(kind)) {
+            let own = if kind == Kind::Gpu { &recipe.gpu } else { &recipe.nic };
+            parent.child(Element::new("pci", "busid", pci).with(own).with(&recipe.pci));
+        }
+    }
+    system.finish()
+}
+
+/// An idle link is slow, so this gives what its two ends can do, as NCCL does.
+fn pci(device: &PciDevice, port: Option<&PciDevice>) -> Element {
+    let ends = [Some(device), port].into_iter().flatten().filter_map(|end| end.best_link);
+    let link = ends.reduce(|a, b| a.shared_with(b)).or(device.link);
+    let ids = device
+        .id
+        .iter()
+        .flat_map(|id| ["vendor", "device"].into_iter().zip(id.split(':').map(|half| format!("0x{half}"))));
+    Element::new("pci", "busid", device.pci)
+        .with(device.class.as_ref().map(|class| ("class", class)))
+        .with(ids)
+        .with(link.map(|link| ("link_speed", format!("{:.1} GT/s PCIe", link.gigatransfers()))))
+        .with(link.map(|link| ("link_width", link.width)))
+}
+
+pub fn of_node(inventory: &Inventory) -> Result<String, String> {
+    let (processors, mut system) = (&inventory.processors, Element::new("system", "version", 1));
+    let last = inventory.numa_nodes.iter().filter_map(|node| node.cpus.0.last().copied()).max().unwrap_or(0);
+    let facts = [
+        ("arch", processors.vendor.as_ref().map(|_| "x86_64")),
+        ("vendor", processors.vendor.as_deref()),
+        ("familyid", processors.family.as_deref()),
+        ("modelid", processors.model.as_deref()),
+    ];
+    for card in inventory.peers().filter(|card| !inventory.path(card).is_empty()) {
+        let id = card.numa_node.or(inventory.numa_nodes.first().map(|node| node.id)).unwrap_or(0);
+        let cpus = inventory.numa_nodes.iter().find(|node| node.id == id).map(|node| &node.cpus);
+        let mut parent =
+            system.child(cpu(id, cpus, last).with(facts.iter().filter_map(|&(key, value)| Some((key, value?)))));
+        // A switch is one element, named by its upstream port.
+        for link in inventory.path(card).chunks(2).rev() {
+            parent = parent.child(pci(link[0], link.get(1).copied()));
+        }
+    }
+    if system.children.is_empty() {
+        return Err("it has no GPU and no RDMA NIC on its PCI bus".into());
+    }
+    system.children.sort_by_key(|cpu| cpu.integer("numaid"));
+    system.finish()
+}

@@ -1,0 +1,108 @@
+//! The known kinds of node, from topology/platforms/: recognising one, and adding a profile to it.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+use super::{Error, Profile};
+use crate::image::Files;
+use crate::node::Inventory;
+
+/// What DMI says on a platform, besides the ids of its GPUs.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Marks {
+    vendor: Option<String>,
+    /// The start of the product's name.
+    product: Option<String>,
+    with_nic: bool,
+}
+
+pub struct Platforms(BTreeMap<String, Profile>);
+
+fn merge(base: &mut toml::Table, over: toml::Table) {
+    for (key, value) in over {
+        match (base.get_mut(&key), value) {
+            (Some(toml::Value::Table(base)), toml::Value::Table(over)) => merge(base, over),
+            (_, value) => {
+                // Two spellings of one key.
+                base.retain(|old, _| ![old, &key].iter().all(|key| ["nvlinks", "xgmi_links"].contains(key)));
+                base.insert(key, value);
+            }
+        }
+    }
+}
+
+impl Profile {
+    fn is_recognised_in(&self, inventory: &Inventory) -> bool {
+        let (Some(marks), host) = (&self.recognise, &inventory.host) else { return false };
+        let starts = |mark: &Option<String>, text: &Option<String>| {
+            mark.as_ref().is_none_or(|mark| text.as_ref().is_some_and(|text| text.starts_with(mark)))
+        };
+        let is_ours = |gpu: &&crate::node::Card| gpu.id.as_ref().is_some_and(|id| self.gpu.ids.accepts(id));
+        let gpus = inventory.gpus.iter().filter(is_ours).count() as u32;
+        // Up to half the GPUs may be a smaller board, or a share of a larger one. An instance type leaves no doubt.
+        let is_instance_type = marks.product.is_some() && marks.vendor.is_none();
+        let has_baseboard =
+            gpus > 0 && !host.is_virtual && !inventory.nvswitches.is_empty() && self.nvswitches.is_some();
+        let has_gpus = is_instance_type || has_baseboard || 2 * gpus > self.gpus.unwrap_or(0);
+        let is_not_larger = inventory.gpus.len() as u32 <= self.gpus.unwrap_or(0);
+        let has_nic = !marks.with_nic || inventory.nics.iter().any(|nic| self.covers(nic, inventory));
+        starts(&marks.vendor, &host.vendor)
+            && starts(&marks.product, &host.product)
+            && has_gpus
+            && is_not_larger
+            && has_nic
+    }
+}
+
+impl Platforms {
+    pub fn load(topology: &Files) -> Result<Self, Error> {
+        let files = topology
+            .iter()
+            .filter_map(|(path, bytes)| Some((path.strip_prefix("platforms/")?.strip_suffix(".toml")?, path, bytes)));
+        let platforms =
+            files.map(|(name, path, bytes)| Ok((name.to_owned(), Profile::parse(&format!("topology/{path}"), bytes)?)));
+        platforms.collect::<Result<_, _>>().map(Self)
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = (&String, &Profile)> {
+        self.0.iter()
+    }
+
+    /// One that DMI names goes before a generic one.
+    pub fn recognise(&self, inventory: &Inventory) -> Option<String> {
+        let found = self.all().filter(|(_, platform)| platform.is_recognised_in(inventory));
+        found
+            .max_by_key(|(_, platform)| platform.recognise.as_ref().is_some_and(|marks| marks.product.is_some()))
+            .map(|(name, _)| name.clone())
+    }
+
+    /// What the node is held against: the user's profile over its platform. A count of GPUs that differs from that
+    /// of the recognised platform says that the node is not one.
+    pub fn resolve(
+        &self,
+        given: Option<&Profile>,
+        recognised: Option<&String>,
+        gpus: Option<u32>,
+    ) -> Result<Profile, Error> {
+        let is_agreed = given.is_some();
+        let given = given.cloned().unwrap_or_default();
+        let gpus = gpus.or(given.gpus);
+        let name = match &given.platform {
+            Some(name) if name == "none" => None,
+            Some(name) if !self.0.contains_key(name) => {
+                let known = Vec::from_iter(self.0.keys().map(String::as_str)).join(", ");
+                return Err(given.error(format!("there is no file or platform {name:?}; the platforms are {known}")));
+            }
+            Some(name) => Some(name),
+            None => recognised
+                .filter(|name| self.0.get(*name).is_some_and(|platform| gpus.is_none() || platform.gpus == gpus)),
+        };
+        let mut table = name.map(|name| self.0[name].table.clone()).unwrap_or_default();
+        merge(&mut table, given.table.clone());
+        let profile: Profile = table.try_into().map_err(|cause: toml::de::Error| given.error(cause.to_string()))?;
+        let Profile { file, table, .. } = given;
+        Ok(Profile { platform: name.cloned(), gpus: gpus.or(profile.gpus), file, table, is_agreed, ..profile })
+    }
+}

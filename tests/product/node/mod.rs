@@ -1,0 +1,7 @@
+//! The checks of a node's facts, on copies of its files. They need no GPU driver and no image.
+
+mod files;
+mod lspci;
+mod real;
+mod server;
+mod tree;
