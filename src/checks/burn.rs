@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::answers::{Coverage, judge_coverage, judge_integrity, judge_proof, judge_units};
-use super::host_copy::{Direction, Lanes};
+use super::host_copy::Lanes;
 use super::memory_test::{self, WholeMemory};
 use super::{Check, Context, Judgement, Needs, Phase, Settings, Subject};
 use crate::gpu::abi::Pattern;
@@ -191,7 +191,7 @@ fn load_link(device: &dyn Device, settings: &Settings, ready: impl FnOnce(), sto
     let (mut lanes, mut gigabytes) = (Lanes::new(device, settings)?, 0.0);
     ready();
     loop {
-        gigabytes += lanes.copy(&[Direction::ToGpu, Direction::ToHost], false, 32)?.0;
+        gigabytes += lanes.shuttle(|| stop.load(Ordering::Relaxed))?;
         if stop.load(Ordering::Relaxed) {
             return Ok(Reading::Link { gigabytes, integrity: lanes.sweeper.integrity()? });
         }

@@ -93,6 +93,7 @@ impl Survey {
                 firmware,
                 bytes,
                 peer_links: (!mig).then_some(nvlinks),
+                driver_version: self.driver.as_ref().ok()?.clone(),
             })
         };
         self.gpus.iter().filter_map(facts).collect()

@@ -27,6 +27,12 @@ const LEAST_SHARE_OF_LINK: f64 = 0.55;
 /// GPUs sit at different distances from host memory.
 const LIKE_SIBLINGS: f64 = 0.75;
 
+/// Odd, so that the data ends in the target. Many, since filling and checking take SMs from the burn.
+const SHUTTLE_TRIPS: usize = 255;
+/// The burn reads its results through the same copy engine, behind all that is queued there, and runs dry if that
+/// takes longer than a batch. So only this much is queued at a time.
+const PIECE_BYTES: u64 = 64 << 20;
+
 #[derive(Serialize, Deserialize)]
 struct Reading {
     rates: Vec<(String, Rate)>,
@@ -34,7 +40,7 @@ struct Reading {
 }
 
 #[derive(Clone, Copy)]
-pub enum Direction {
+enum Direction {
     ToGpu,
     ToHost,
 }
@@ -68,15 +74,23 @@ impl<'d> Lanes<'d> {
         Ok(Self { device, sweeper: Sweeper::new(device)?, buffers, seed: settings.seed })
     }
 
-    /// Copies new data `repeats` times, checks it, and returns the gigabytes moved and the seconds they took.
-    pub fn copy(&mut self, directions: &[Direction], by_kernel: bool, repeats: u32) -> Result<(f64, f64)> {
+    /// Puts new data into the source of each direction, and returns each source with its target.
+    fn fill(&mut self, directions: &[Direction]) -> Result<Vec<[Region; 2]>> {
         self.seed = self.seed.wrapping_add(1);
-        let (device, pattern) = (self.device, Pattern::random(self.seed));
         let lane = |direction: &Direction| self.buffers[*direction as usize].each_ref().map(Buffer::region);
         let lanes: Vec<[Region; 2]> = directions.iter().map(lane).collect();
-        lanes.iter().try_for_each(|&[source, _]| self.sweeper.write(source, pattern))?;
-        device.finish()?;
+        lanes.iter().try_for_each(|&[source, _]| self.sweeper.write(source, Pattern::random(self.seed)))?;
+        self.device.finish().map(|()| lanes)
+    }
 
+    fn check(&self, lanes: &[[Region; 2]]) -> Result<()> {
+        let pattern = Pattern::random(self.seed);
+        lanes.iter().try_for_each(|&[source, target]| self.sweeper.check_copy(target, source, pattern))
+    }
+
+    /// Copies along all lanes at once, and returns the gigabytes moved and the seconds they took.
+    fn transfer(&self, lanes: &[[Region; 2]], by_kernel: bool, repeats: u32) -> Result<(f64, f64)> {
+        let device = self.device;
         let (start, mut ends) = (device.mark(Stream::Main)?, Vec::new());
         for (&[source, target], stream) in lanes.iter().zip([Stream::Main, Stream::Side]) {
             for _ in 0..repeats {
@@ -89,9 +103,36 @@ impl<'d> Lanes<'d> {
             ends.push(device.mark(stream)?);
         }
         let seconds = ends.iter().try_fold(0.0, |longest, end| Ok(end.seconds_since(&start)?.max(longest)))?;
-        lanes.iter().try_for_each(|&[source, target]| self.sweeper.check_copy(target, source, pattern))?;
         let bytes: u64 = lanes.iter().map(|[source, _]| source.bytes * u64::from(repeats)).sum();
         Ok((bytes as f64 / 1e9, seconds))
+    }
+
+    /// Copies new data twice, checks it, and returns the rate in GB/s.
+    fn copy(&mut self, directions: &[Direction], by_kernel: bool) -> Result<f64> {
+        let lanes = self.fill(directions)?;
+        let (gigabytes, seconds) = self.transfer(&lanes, by_kernel, 2)?;
+        self.check(&lanes).map(|()| gigabytes / seconds)
+    }
+
+    /// Sends new data back and forth for a second or so, or until `stop`, and checks it. An error on any trip is
+    /// carried to the end. Returns the gigabytes moved.
+    pub fn shuttle(&mut self, stop: impl Fn() -> bool) -> Result<f64> {
+        let (lanes, mut gigabytes) = (self.fill(&[Direction::ToGpu, Direction::ToHost])?, 0.0);
+        let length = lanes[0][0].bytes;
+        for trip in 0..SHUTTLE_TRIPS {
+            for offset in (0..length).step_by(PIECE_BYTES as usize) {
+                let piece = |region: Region| Region {
+                    address: region.address + offset,
+                    bytes: PIECE_BYTES.min(length - offset),
+                };
+                let pieces: Vec<_> = lanes.iter().map(|lane| [lane[trip % 2], lane[1 - trip % 2]].map(piece)).collect();
+                gigabytes += self.transfer(&pieces, false, 1)?.0;
+            }
+            if trip % 2 == 0 && stop() {
+                break;
+            }
+        }
+        self.check(&lanes).map(|()| gigabytes)
     }
 }
 
@@ -104,10 +145,10 @@ fn measure(settings: &Settings, context: &Context) -> Result<()> {
             continue;
         }
         // An idle link has dropped to its lowest speed.
-        lanes.copy(&[Direction::ToGpu, Direction::ToHost], false, 2)?;
+        lanes.copy(&[Direction::ToGpu, Direction::ToHost], false)?;
         let mut rates = Vec::new();
         for (name, directions, by_kernel) in copies() {
-            let sample = |_| lanes.copy(directions, by_kernel, 2).map(|(gigabytes, seconds)| gigabytes / seconds);
+            let sample = |_| lanes.copy(directions, by_kernel);
             rates.push((name, Rate::median_of((0..samples(settings)).map(sample).collect::<Result<_>>()?)));
         }
         context.report(&Reading { rates, integrity: lanes.sweeper.integrity()? })?;

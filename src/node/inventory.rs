@@ -20,6 +20,7 @@ pub struct DriverFacts {
     pub firmware: Option<String>,
     pub bytes: u64,
     pub peer_links: Option<u32>,
+    pub driver_version: String,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -72,6 +73,7 @@ impl Inventory {
 
     pub fn add_driver_facts(&mut self, facts: &[DriverFacts]) {
         for facts in facts.iter().cloned() {
+            self.host.versions.insert("nvidia".into(), facts.driver_version);
             if let Some(gpu) = self.gpus.iter_mut().find(|gpu| gpu.pci == Some(facts.pci)) {
                 (gpu.model, gpu.uuid, gpu.serial) = (Some(facts.model), Some(facts.uuid), facts.serial);
                 (gpu.firmware, gpu.bytes, gpu.peer_links) = (facts.firmware, Some(facts.bytes), facts.peer_links);

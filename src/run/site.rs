@@ -181,9 +181,6 @@ impl Site {
             gpus,
         };
         self.inventory.add_driver_facts(&survey.driver_facts());
-        if let Ok(version) = &survey.driver {
-            self.inventory.host.versions.insert("nvidia".into(), version.clone());
-        }
         survey
     }
 

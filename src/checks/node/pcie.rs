@@ -79,7 +79,10 @@ pub fn judge(facts: &Facts) -> Option<Judgement> {
                 && facts.profile.is_agreed
                 && expected.pcie_generation.or(expected.pcie_width).is_some()
             {
-                out.find(Code::Unreadable, &card.part(), format!("The link of {} could not be read.", card.title()));
+                // Detection has said what keeps such a GPU from being watched.
+                let is_explained = card.kind == Kind::Gpu && facts.watched.is_some();
+                let code = if is_explained { Code::NotTested } else { Code::Unreadable };
+                out.find(code, &card.part(), format!("The link of {} could not be read.", card.title()));
             } else {
                 unseen.push(card.name.as_str());
             }

@@ -66,3 +66,12 @@ fn the_host_burn_finds_planted_faults_and_a_journal_in_memory_is_warned_of() {
     assert_eq!(blames[..2], ["host-memory-error node", "journal-at-risk node"]);
     assert!(blames.len() == 3 && blames[2].starts_with("wrong-answer cpu:"), "{blames:?}");
 }
+
+#[test]
+#[ignore = "needs the image"]
+fn a_link_that_corrupts_under_the_burn_is_named() {
+    let mut node = node();
+    node.plant(1, json!({ "bad_copies": true }));
+    let outcome = run(&mut node.suite(&["--suite", "burn-in", "--duration", "2s", "--only", "gpu.burn"]));
+    assert_eq!(outcome.exits(1).report().blames(), [format!("copy-error {}", gpu(1))]);
+}

@@ -46,7 +46,8 @@ fn eight_healthy_gpus_pass() {
     ] {
         metrics.iter().for_each(|metric| assert_eq!(report.measured(check, metric), gpus(0..8), "{metric}"));
     }
-    let serials: Vec<&Value> = items(&report.json["parts"]).map(|part| &part["serial"]).skip(1).collect();
+    let serials: Vec<&Value> =
+        items(&report.json["parts"]).filter(|part| part["kind"] == "gpu").map(|part| &part["serial"]).collect();
     assert_eq!((serials.len(), serials[7]), (8, &json!("STANDIN8")));
     assert_eq!(node.processes(), [""; 0]);
 }
