@@ -117,6 +117,11 @@ impl Profile {
                 return Err(format!("{key}.ids: {id:?} is not a PCI id like 10de:2330"));
             }
         }
+        // The last two are for devices that are neither, such as EFA.
+        let layers = Accepted(["InfiniBand", "Ethernet", "Unspecified", "Unknown"].map(String::from).into());
+        if let Some(layer) = self.nic.link_layer.as_ref().filter(|layer| !layers.accepts(layer)) {
+            return Err(format!("nic.link_layer is {layer:?}, and must be {layers}"));
+        }
         match self.versions.keys().find(|name| !VERSIONS.contains(&name.as_str())) {
             Some(unknown) => {
                 Err(format!("versions.{unknown}: the versions that can be pinned are {}", VERSIONS.join(", ")))

@@ -228,6 +228,7 @@ mod tests {
             ("nic.pcie_width = 0", "nic.pcie_width is 0"),
             ("drive.nvlinks = 2", "drive.nvlinks"),
             ("gpu.ids = \"H100\"", "like 10de:2330"),
+            ("nic.link_layer = \"IB\"", "must be InfiniBand or Ethernet"),
             ("versions.boot = \"1\"", "versions.boot"),
             ("layout = [{ gpus = [\"1b:00\"] }]", "not a PCI address"),
         ] {
