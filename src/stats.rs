@@ -15,6 +15,13 @@ pub fn commonest<T: Ord>(values: impl IntoIterator<Item = T>) -> Option<(T, usiz
     counts.into_iter().max_by_key(|&(_, count)| count)
 }
 
+/// The value that more than half of them have.
+pub fn majority<T: Ord>(values: impl IntoIterator<Item = T>) -> Option<T> {
+    let mut all = 0;
+    let (value, count) = commonest(values.into_iter().inspect(|_| all += 1))?;
+    (2 * count > all).then_some(value)
+}
+
 /// A value for people to read: four significant digits, and whole numbers as they are.
 pub fn rounded(value: f64) -> String {
     if value.fract() == 0.0 || value.abs() >= 1000.0 {
@@ -30,6 +37,11 @@ pub fn rounded(value: f64) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn half_is_no_majority() {
+        assert_eq!([&[1, 2, 1][..], &[1, 2, 1, 3], &[]].map(majority), [Some(&1), None, None]);
+    }
 
     #[test]
     fn median_of_odd_even_and_no_values() {

@@ -6,7 +6,7 @@ use toml::{Table, Value};
 
 use super::FORMAT;
 use crate::node::{Card, Inventory, Kind};
-use crate::stats::commonest;
+use crate::stats::{self, commonest};
 
 /// Values by their dotted keys.
 type Statements = BTreeMap<String, Value>;
@@ -115,7 +115,7 @@ pub fn majority(nodes: &[(String, Inventory)]) -> (String, Vec<Dissent>) {
     let (mut agreed, mut dissents) = (Statements::new(), Vec::new());
     for key in BTreeSet::from_iter(all.iter().flat_map(BTreeMap::keys)) {
         let shown = |statements: &Statements| statements.get(key).map_or("none".to_owned(), Value::to_string);
-        let usual = commonest(all.iter().map(shown)).filter(|(_, count)| 2 * count > all.len()).map(|(usual, _)| usual);
+        let usual = stats::majority(all.iter().map(shown));
         let holder = all.iter().find(|statements| Some(shown(statements)) == usual);
         agreed.extend(holder.and_then(|holder| holder.get(key)).map(|value| (key.clone(), value.clone())));
         let values = nodes.iter().zip(&all).map(|((name, _), statements)| (name.clone(), shown(statements)));

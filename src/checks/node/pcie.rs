@@ -6,7 +6,7 @@
 use super::{Facts, Judgement};
 use crate::node::{Card, Kind, Link, PciDevice};
 use crate::report::{Code, Finding};
-use crate::stats::commonest;
+use crate::stats::majority;
 
 /// The speeds that an idle GPU drops to.
 const IDLE_GENERATION: u32 = 2;
@@ -14,8 +14,7 @@ const IDLE_GENERATION: u32 = 2;
 /// What most cards of the same product run at, if that is more than half of them.
 fn usual_link(facts: &Facts, card: &Card) -> Option<Link> {
     let siblings = facts.inventory.of_kind(card.kind).iter().filter(|other| other.is_like(card));
-    let links: Vec<Link> = siblings.filter_map(|other| facts.inventory.device(other.pci?)?.link).collect();
-    commonest(links.iter().copied()).filter(|(_, count)| 2 * count > links.len()).map(|(link, _)| link)
+    majority(siblings.filter_map(|other| facts.inventory.device(other.pci?)?.link))
 }
 
 fn judge_link(facts: &Facts, card: &Card, device: &PciDevice, port: Option<&PciDevice>) -> Option<Finding> {

@@ -3,17 +3,14 @@
 use super::{Facts, Judgement};
 use crate::node::{Card, PciAddress, Port};
 use crate::report::{Code, Finding, Keep, NODE};
-use crate::stats::commonest;
+use crate::stats::majority;
 
 /// The profile's rate, or else that of most ports of the same product.
 fn wanted_rate(Facts { inventory, profile, .. }: &Facts, nic: &Card, port: &Port) -> Option<f64> {
     let like = inventory
         .ports()
         .filter(|(other, theirs)| other.is_like(nic) && theirs.link_layer == port.link_layer && theirs.is_active());
-    let rates: Vec<u64> = like.filter_map(|(_, port)| port.gigabits.map(f64::to_bits)).collect();
-    let usual = commonest(rates.iter().copied())
-        .filter(|(_, count)| 2 * count > rates.len())
-        .map(|(rate, _)| f64::from_bits(rate));
+    let usual = majority(like.filter_map(|(_, port)| port.gigabits.map(f64::to_bits))).map(f64::from_bits);
     profile.nic.gigabits.filter(|_| profile.covers(nic, inventory)).or(usual)
 }
 
