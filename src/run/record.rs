@@ -131,7 +131,12 @@ impl<'s> Recorder<'s> {
 
 /// Makes a report, in a new folder under `out`, from the journal of a run that wrote none.
 pub fn recover(folder: &Path, out: &Path, signer: &Signer) -> Result<Written, Error> {
-    let journal = journal::read(folder)?;
+    let mut journal = journal::read(folder)?;
+    if journal.is_being_written {
+        // A worker that was being started when the run was killed shares the lock until its own program begins.
+        std::thread::sleep(std::time::Duration::from_secs(1));
+        journal = journal::read(folder)?;
+    }
     let journal_signer = fingerprint(&journal.key);
     if journal.is_being_written {
         return Err(Error::Usage(format!(
