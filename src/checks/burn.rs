@@ -16,8 +16,8 @@ use crate::gpu::gemm::{DataType, Gemm, Inputs, Problem, Proof, Shape};
 use crate::gpu::memory::Integrity;
 use crate::gpu::timing::{Rate, once, sustain};
 use crate::gpu::units::Units;
-use crate::gpu::{Device, Result};
-use crate::report::{Code, Keep};
+use crate::gpu::{Device, Result, Stream};
+use crate::report::{Code, Finding, Keep};
 
 pub const CHECK: Check = Check {
     id: "gpu.burn",
@@ -36,6 +36,8 @@ pub const CHECK: Check = Check {
 const LONGEST_TURN_SECONDS: f64 = 5.0;
 /// How long the load stays on, and then off. Each strains a different part of the power supply.
 const PULSE_SECONDS: [f64; 4] = [1.0, 0.25, 0.05, 0.05];
+/// A GPU waits for the host only between turns, for a percent or two of the time.
+const LEAST_BUSY_SHARE: f64 = 0.8;
 
 #[derive(Serialize, Deserialize)]
 enum Reading {
@@ -44,7 +46,15 @@ enum Reading {
     Memory(memory_test::Reading),
     Link { gigabytes: f64, integrity: Integrity },
     Coverage(Coverage),
-    Loaded { seconds: f64 },
+    Loaded(Loaded),
+}
+
+/// The time under load.
+#[derive(Serialize, Deserialize)]
+struct Loaded {
+    seconds: f64,
+    /// The share of it in which the GPU had work, by its own clock. `None` where it is meant to rest.
+    busy_share: Option<f64>,
 }
 
 fn problems(settings: &Settings) -> Vec<Problem> {
@@ -85,6 +95,7 @@ impl Clock {
 struct Turn<'d> {
     gemm: Gemm<'d>,
     rates: Vec<f64>,
+    busy_seconds: f64,
 }
 
 impl Turn<'_> {
@@ -92,6 +103,7 @@ impl Turn<'_> {
     fn run(&mut self, device: &dyn Device, context: &Context, seconds: f64) -> Result<f64> {
         let was_clean = self.gemm.is_clean();
         let timing = sustain(device, &mut self.gemm, seconds)?;
+        self.busy_seconds += timing.seconds();
         let proof = Box::new(self.gemm.proof_so_far());
         let rate = timing.sustained(proof.problem.shape.teraflop()).value;
         if was_clean && !self.gemm.is_clean() {
@@ -101,20 +113,22 @@ impl Turn<'_> {
     }
 }
 
+/// Returns the share of the time in which the GPU had work.
 fn hold_peak(
     device: &dyn Device,
     context: &Context,
     clock: &Clock,
     turns: &mut [Turn],
     units: &mut Units,
-) -> Result<()> {
+) -> Result<f64> {
+    let (start, mut busy_seconds) = (device.mark(Stream::Main)?, 0.0);
     let rounds = (clock.seconds / LONGEST_TURN_SECONDS / turns.len() as f64).ceil();
     let seconds = clock.seconds / rounds / turns.len() as f64;
     for turn in (0..turns.len()).cycle().take(rounds as usize * turns.len()) {
         let rate = turns[turn].run(device, context, seconds)?;
         turns[turn].rates.push(rate);
         let were_clean = units.audits.iter().all(Audit::is_clean);
-        once(device, units)?;
+        busy_seconds += once(device, units)?;
         if were_clean && !units.audits.iter().all(Audit::is_clean) {
             context.report(&Reading::Units(units.audits.to_vec()))?;
         }
@@ -122,7 +136,8 @@ fn hold_peak(
     while clock.is_running() {
         turns[0].run(device, context, clock.seconds - clock.now())?;
     }
-    Ok(())
+    busy_seconds += turns.iter().map(|turn| turn.busy_seconds).sum::<f64>();
+    Ok(busy_seconds / device.mark(Stream::Main)?.seconds_since(&start)?)
 }
 
 fn pulse(device: &dyn Device, context: &Context, clock: &Clock, turn: &mut Turn) -> Result<()> {
@@ -139,39 +154,39 @@ fn pulse(device: &dyn Device, context: &Context, clock: &Clock, turn: &mut Turn)
     Ok(())
 }
 
-fn multiply(device: &dyn Device, settings: &Settings, context: &Context) -> Result<f64> {
+fn multiply(device: &dyn Device, settings: &Settings, context: &Context) -> Result<Loaded> {
     let mut turns = Vec::new();
     for problem in problems(settings) {
         let Some(gemm) = Gemm::new(device, problem, None, settings.fault(context))? else { continue };
         if !gemm.is_clean() {
             context.report(&Reading::Product { proof: Box::new(gemm.proof_so_far()), rate: None })?;
         }
-        turns.push(Turn { gemm, rates: Vec::new() });
+        turns.push(Turn { gemm, rates: Vec::new(), busy_seconds: 0.0 });
     }
     let mut units = Units::new(device, settings.seed)?;
     let clock = Clock::start(settings, context)?;
-    if settings.phase == Phase::Pulses {
-        pulse(device, context, &clock, &mut turns[0])?;
-    } else {
-        hold_peak(device, context, &clock, &mut turns, &mut units)?;
-    }
+    let busy_share = match settings.phase {
+        Phase::Pulses => pulse(device, context, &clock, &mut turns[0]).map(|()| None)?,
+        _ => Some(hold_peak(device, context, &clock, &mut turns, &mut units)?),
+    };
     let seconds = clock.now();
 
     let mut coverage = Coverage { present: device.properties().sms, ..Coverage::default() };
-    for Turn { mut gemm, rates } in turns {
+    for Turn { mut gemm, rates, .. } in turns {
         let proof = Box::new(gemm.prove()?);
         coverage.checked.extend(&proof.audit.sms);
         context.report(&Reading::Product { proof, rate: (!rates.is_empty()).then(|| Rate::median_of(rates)) })?;
     }
     context.report(&Reading::Units(units.audits.to_vec()))?;
     context.report(&Reading::Coverage(coverage))?;
-    Ok(seconds)
+    Ok(Loaded { seconds, busy_share })
 }
 
-fn sweep(device: &dyn Device, settings: &Settings, context: &Context) -> Result<f64> {
+fn sweep(device: &dyn Device, settings: &Settings, context: &Context) -> Result<Loaded> {
     let mut memory = WholeMemory::claim(device)?;
     memory.write(Pattern::random(settings.seed))?;
     let (clock, mut clean) = (Clock::start(settings, context)?, true);
+    let (start, busy_before) = (device.mark(Stream::Main)?, memory.busy_seconds);
     for pass in (1_u64..).take_while(|_| clock.is_running()) {
         memory.replace(Pattern::random(settings.seed.wrapping_add(pass)), pass % 2 == 0)?;
         let reading = memory.reading(false)?;
@@ -181,9 +196,10 @@ fn sweep(device: &dyn Device, settings: &Settings, context: &Context) -> Result<
         }
     }
     memory.check()?;
-    let seconds = clock.now();
+    let busy_share = (memory.busy_seconds - busy_before) / device.mark(Stream::Main)?.seconds_since(&start)?;
+    let loaded = Loaded { seconds: clock.now(), busy_share: Some(busy_share) };
     context.report(&Reading::Memory(memory.reading(true)?))?;
-    Ok(seconds)
+    Ok(loaded)
 }
 
 /// Keeps the PCIe link full in both directions until `stop`. Says when it has its memory.
@@ -211,19 +227,30 @@ fn measure(settings: &Settings, context: &Context) -> Result<()> {
         }
     };
     let (open, stop, (ready, is_ready)) = (context.open, &AtomicBool::new(false), std::sync::mpsc::channel::<()>());
-    let seconds = std::thread::scope(|scope| {
+    let loaded = std::thread::scope(|scope| {
         let traffic = move || load_link(&*open()?, settings, || drop(ready), stop);
         let traffic = settings.whole_node.then_some(traffic).map(|traffic| scope.spawn(traffic));
         // The channel closes when the other thread has its memory, or has failed, or was never started.
         let _ = is_ready.recv();
-        let seconds = load(device, settings, context);
+        let loaded = load(device, settings, context);
         stop.store(true, Ordering::Relaxed);
         if let Some(traffic) = traffic {
             context.report(&traffic.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?)?;
         }
-        seconds
+        loaded
     })?;
-    context.report(&Reading::Loaded { seconds })
+    context.report(&Reading::Loaded(loaded))
+}
+
+fn judge_load(loaded: &Loaded, gpu: &str, out: &mut Judgement) {
+    out.metric(gpu, super::CHECKED_LOAD, loaded.seconds, "s", Keep::Sum);
+    let Some(share) = loaded.busy_share else { return };
+    let (percent, least) = (100.0 * share, 100.0 * LEAST_BUSY_SHARE);
+    out.metric(gpu, "busy", percent, "%", Keep::Lowest);
+    if share < LEAST_BUSY_SHARE {
+        let message = format!("The GPU had work for only {percent:.0}% of a phase, where {least:.0}% is the least.");
+        out.findings.push(Finding::new(Code::TooLittleTested, gpu, message).about("busy"));
+    }
 }
 
 fn judge(reading: Value, subject: &Subject) -> serde_json::Result<Judgement> {
@@ -242,7 +269,7 @@ fn judge(reading: Value, subject: &Subject) -> serde_json::Result<Judgement> {
             judge_integrity(&integrity, Code::CopyError, gpu, &mut out);
         }
         Reading::Coverage(coverage) => judge_coverage(&coverage, gpu, &mut out),
-        Reading::Loaded { seconds } => _ = out.metric(gpu, super::CHECKED_LOAD, seconds, "s", Keep::Sum),
+        Reading::Loaded(loaded) => judge_load(&loaded, gpu, &mut out),
     }
     Ok(out)
 }

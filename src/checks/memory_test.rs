@@ -54,7 +54,7 @@ pub struct WholeMemory<'d> {
     free_bytes: u64,
     holds: Pattern,
     moved_bytes: u64,
-    busy_seconds: f64,
+    pub busy_seconds: f64,
 }
 
 impl<'d> WholeMemory<'d> {

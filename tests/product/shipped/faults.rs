@@ -212,3 +212,10 @@ fn planted_faults_are_found_on_gpu_and_host() {
     assert_eq!(blames, expected);
     node.qualify(&["verify", report.folder.to_str().unwrap()]).exits(3).says("planted faults");
 }
+
+#[test]
+#[ignore = "needs the image"]
+fn a_burn_that_leaves_a_gpu_half_idle_is_no_pass() {
+    let report = among_three(json!({ "read_delay": 0.02 }), "gpu.burn", 3, "too-little-tested");
+    assert!(report.message("too-little-tested").contains("had work for only"));
+}

@@ -87,7 +87,7 @@ exports! {
     }
     fn cuMemFreeHost(address: u64) { libc::free(address as *mut c_void); 0 }
     fn cuMemsetD8Async(address: *mut u8, value: u8, bytes: usize, _: usize) { address.write_bytes(value, bytes); 0 }
-    fn cuMemcpyDtoH_v2(to: *mut u8, from: *const u8, bytes: usize) { to.copy_from(from, bytes); 0 }
+    fn cuMemcpyDtoH_v2(to: *mut u8, from: *const u8, bytes: usize) { to.copy_from(from, bytes); spend(gpu().read_delay) }
     fn cuMemcpyHtoDAsync_v2(to: *mut u8, from: *const u8, bytes: usize, _: usize) { to.copy_from(from, bytes); 0 }
     fn cuMemcpyAsync(to: *mut u8, from: *const u8, bytes: usize, _: usize) {
         to.copy_from(from, bytes);

@@ -36,6 +36,8 @@ pub struct Gpu {
     pub withheld: f64,
     /// The share by which all work takes longer.
     pub slower: f64,
+    /// Seconds for which it stands idle whenever the host reads from it.
+    pub read_delay: f64,
     /// Flips a low bit in each of its tiles.
     pub wrong_sm: Option<u32>,
     /// All SMs make the same error, in FP32 only, and small enough to pass for rounding.
