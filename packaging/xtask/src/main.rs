@@ -1,7 +1,9 @@
-//! Builds and tests qualify: `cargo xtask image | kernels | test`.
+//! Builds and tests qualify: `cargo xtask image | kernels | lint | test`.
 
 mod image;
 mod kernels;
+mod packs;
+mod plugin;
 mod test;
 mod toolchain;
 
@@ -15,7 +17,13 @@ use clap::Parser;
 #[command(bin_name = "cargo xtask")]
 enum Task {
     /// Build dist/qualify
-    Image,
+    Image {
+        /// Build the larger dist/qualify-nccl, which carries a pinned NCCL
+        #[arg(long, value_name = "PACK", value_parser = ["nccl"])]
+        with: Option<String>,
+    },
+    /// Run clippy on all code, with warnings denied
+    Lint,
     /// Compile kernels/ into bundles/kernels/
     Kernels {
         /// Change nothing, and fail if the committed files differ from a fresh build
@@ -56,9 +64,25 @@ fn run(command: &mut Command) -> Result<()> {
     Ok(())
 }
 
+fn empty_folder(folder: &Path) -> Result<()> {
+    if folder.exists() {
+        std::fs::remove_dir_all(folder)?;
+    }
+    Ok(std::fs::create_dir_all(folder)?)
+}
+
+fn lint() -> Result<()> {
+    let strictly = ["--", "--deny", "warnings"];
+    let clippy = |options: &[&str]| run(cargo().args(["clippy", "--locked"]).args(options).args(strictly));
+    clippy(&["--workspace", "--exclude", "nccl-net-ofi", "--all-targets"])?;
+    clippy(&["--no-default-features"])?;
+    run(plugin::cargo(&toolchain::fetch()?, "clippy")?.arg("--all-targets").args(strictly))
+}
+
 fn main() -> Result<()> {
     match Task::parse() {
-        Task::Image => image::build(&toolchain::fetch()?).map(drop),
+        Task::Image { with } => image::build(&toolchain::fetch()?, with.as_slice()).map(drop),
+        Task::Lint => lint(),
         Task::Kernels { check } => kernels::build(&toolchain::fetch()?, check),
         Task::Test { filter } => test::run_all(filter.as_deref()),
     }

@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Result, bail, ensure};
 
-use crate::{cargo, image, kernels, run, target_dir, toolchain};
+use crate::{cargo, image, kernels, plugin, run, target_dir, toolchain};
 
 fn works(program: &str, arguments: &[&str]) -> bool {
     Command::new(program)
@@ -54,7 +54,8 @@ pub fn run_all(filter: Option<&str>) -> Result<()> {
         if filter.is_none() {
             kernels::build(toolchain, true)?;
         }
-        image::build(toolchain)?;
+        image::build(toolchain, &[])?;
+        plugin::test(toolchain, filter)?;
         run(cargo().args(["build", "--locked", "--release", "--package", "stand-in"]))?;
     }
     let tests = || {

@@ -1,0 +1,66 @@
+//! Fetches the third-party packages that bundles/packs.txt pins, and gathers their libraries into packs.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::{empty_folder, run, target_dir, workspace};
+
+const CHANNEL: &str = "https://conda.anaconda.org/conda-forge/linux-64";
+
+pub struct Package {
+    name: String,
+    pub folder: PathBuf,
+    libraries: Vec<String>,
+}
+
+/// Unpacks the archive itself, since an installer writes its own prefix into the libraries.
+fn fetch(name: &str, sha256: &str) -> Result<PathBuf> {
+    let cache = target_dir().join("packages");
+    let (folder, archive, unfinished) = (cache.join(sha256), cache.join(format!("{name}.conda")), cache.join(name));
+    if folder.is_dir() {
+        return Ok(folder);
+    }
+    empty_folder(&unfinished)?;
+    run(Command::new("curl")
+        .args(["--fail", "--silent", "--show-error", "--location", "--retry", "3", "--output"])
+        .arg(&archive)
+        .arg(format!("{CHANNEL}/{name}.conda")))
+    .with_context(|| format!("{name} could not be fetched from conda-forge"))?;
+    let digest = Command::new("sha256sum").arg(&archive).output()?.stdout;
+    ensure!(digest.starts_with(format!("{sha256} ").as_bytes()), "{name} lacks the SHA-256 in bundles/packs.txt");
+    run(Command::new("micromamba").args(["package", "extract", "--quiet"]).arg(&archive).arg(&unfinished))?;
+    fs::remove_file(archive)?;
+    fs::rename(unfinished, &folder)?;
+    Ok(folder)
+}
+
+pub fn packages(pack: &str) -> Result<Vec<Package>> {
+    let pins = fs::read_to_string(workspace().join("bundles/packs.txt"))?;
+    let lines = pins.lines().map(|line| Vec::from_iter(line.split_whitespace()));
+    let package = |words: Vec<&str>| {
+        let [_, name, sha256, libraries @ ..] = &words[..] else { bail!("bundles/packs.txt: {words:?} is too short") };
+        let libraries = libraries.iter().map(|&library| library.into()).collect();
+        Ok(Package { name: (*name).into(), folder: fetch(name, sha256)?, libraries })
+    };
+    lines.filter(|words| words.first() == Some(&pack)).map(package).collect()
+}
+
+/// Fills a folder of the pack's name under `staging`.
+pub fn gather(pack: &str, staging: &Path) -> Result<PathBuf> {
+    let folder = staging.join(pack);
+    empty_folder(&folder)?;
+    fs::create_dir(folder.join("licences"))?;
+    for package in packages(pack)? {
+        for library in &package.libraries {
+            fs::copy(package.folder.join("lib").join(library), folder.join(library))
+                .with_context(|| format!("{} has no {library}", package.name))?;
+        }
+        let places = ["info/licenses", "share/licenses"].map(|place| package.folder.join(place));
+        let licences = places.iter().find(|place| place.is_dir()).context(format!("{} has no licence", package.name))?;
+        std::os::unix::fs::symlink(licences, folder.join("licences").join(&package.name))?;
+    }
+    Ok(folder)
+}
