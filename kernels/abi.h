@@ -110,6 +110,25 @@ struct CopyArgs {
     u64 to, from, bytes;
 };
 
+constexpr u32 kMostPeers = 64;
+
+struct PeerArgs {
+    u64 to[kMostPeers], from[kMostPeers];
+    u64 bytes; // of each lane
+    u32 lanes, padding;
+};
+
+struct TermsArgs {
+    u64 base, count;
+    u64 first; // the number of the element at `base`
+    u64 seed, ledger;
+    u32 element_bytes;
+    u32 fraction_bits;  // 0 for integers, which use every bit and wrap
+    u32 magnitude_bits; // of one rank's term
+    u32 sparsity;       // a term is zero unless (element + rank) & sparsity is
+    u32 first_rank, ranks;
+};
+
 enum Unit : u32 { kFp64, kFp32, kInteger, kSpecial, kSpecialAccuracy, kShared, kL2, kAtomics, kUnits };
 
 constexpr u32 kUnitThreads = 1024, kUnitRounds = 64, kUnitScratchWords = 24 * 1024;

@@ -3,9 +3,11 @@
 #include "gemm/fill.cuh"
 #include "gemm/reference.cuh"
 #include "memory.cuh"
+#include "peers.cuh"
 #include "staged/fp32.cuh"
 #include "staged/fp64.cuh"
 #include "staged/mma.cuh"
+#include "terms.cuh"
 #include "units.cuh"
 
 #define KERNEL(name, Args, ...) extern "C" __global__ void __VA_ARGS__ name(const __grid_constant__ Args args)
@@ -59,6 +61,15 @@ MEMORY_KERNEL(memory_check, SweepArgs, ReadShape, memory::sweep<memory::ReadShap
 MEMORY_KERNEL(memory_check_write, SweepArgs, ReplaceShape, memory::sweep<memory::ReplaceShape, true, true>)
 MEMORY_KERNEL(memory_copy, CopyArgs, CopyShape, memory::copy<memory::CopyShape>)
 MEMORY_KERNEL(link_copy, CopyArgs, LinkShape, memory::strided_copy<memory::LinkShape>)
+
+KERNEL(peer_copy, PeerArgs, __launch_bounds__(peers::Shape::kThreads)) { peers::copy(args); }
+GEOMETRY(peer_copy, peers::Shape::kThreads, 0, 1)
+KERNEL(peer_sum, PeerArgs, __launch_bounds__(peers::Shape::kThreads)) { peers::sum(args); }
+GEOMETRY(peer_sum, peers::Shape::kThreads, 0, 1)
+KERNEL(terms_write, TermsArgs, __launch_bounds__(terms::kThreads)) { terms::sweep<false>(args); }
+GEOMETRY(terms_write, terms::kThreads, 0, 1)
+KERNEL(terms_check, TermsArgs, __launch_bounds__(terms::kThreads)) { terms::sweep<true>(args); }
+GEOMETRY(terms_check, terms::kThreads, 0, 1)
 
 KERNEL(exercise_units, UnitArgs, __launch_bounds__(kUnitThreads)) { units::exercise(args); }
 GEOMETRY(exercise_units, kUnitThreads, kAny, 1)

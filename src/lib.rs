@@ -7,6 +7,7 @@ mod cli;
 mod gpu;
 mod image;
 mod logs;
+mod net;
 mod node;
 mod profile;
 mod report;

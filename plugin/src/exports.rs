@@ -144,7 +144,15 @@ extern "C" fn send<S: Size>(connection: Id, start: usize, size: S, tag: c_int, r
     on_owner(connection, |port| give(out, port.send(connection, Buffer { start, bytes: size.bytes()?, tag, region })))
 }
 
-extern "C" fn send_v10(connection: Id, start: usize, size: usize, tag: c_int, region: Id, _: Object, out: &mut Id) -> Status {
+extern "C" fn send_v10(
+    connection: Id,
+    start: usize,
+    size: usize,
+    tag: c_int,
+    region: Id,
+    _: Object,
+    out: &mut Id,
+) -> Status {
     send(connection, start, size, tag, region, out)
 }
 

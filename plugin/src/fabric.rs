@@ -212,9 +212,16 @@ pub struct Span {
 
 impl Region {
     /// `key` is unique in the domain. Only memory that is `readable` can be flushed.
-    pub fn new(domain: &Arc<Domain>, [start, bytes]: [usize; 2], memory: Memory, key: u64, readable: bool) -> Result<Self> {
+    pub fn new(
+        domain: &Arc<Domain>,
+        [start, bytes]: [usize; 2],
+        memory: Memory,
+        key: u64,
+        readable: bool,
+    ) -> Result<Self> {
         let access = fi::FI_SEND | fi::FI_RECV | fi::FI_READ | if readable { fi::FI_REMOTE_READ } else { 0 };
-        let mut wanted = fi::fi_mr_attr { iov_count: 1, access: access.into(), requested_key: key, ..Default::default() };
+        let mut wanted =
+            fi::fi_mr_attr { iov_count: 1, access: access.into(), requested_key: key, ..Default::default() };
         if memory != Memory::Host {
             (wanted.iface, wanted.device.cuda) = gpu_holding(start)?;
         }

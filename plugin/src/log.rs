@@ -4,9 +4,10 @@
 use std::ffi::{CString, c_int, c_ulong};
 use std::sync::Mutex;
 
-use crate::abi::{LOG_INFO, LOG_WARN, Logger};
+use crate::abi::{LOG_WARN, Logger};
 use crate::lock;
 
+const LOG_INFO: c_int = 3;
 /// NCCL_INIT and NCCL_NET.
 const SUBSYSTEMS: c_ulong = 0x11;
 

@@ -63,7 +63,8 @@ pub fn pci_path(sys: &Path, name: &str, pci: Option<&str>) -> Option<PathBuf> {
     let mut places = pci.map(|pci| sys.join("bus/pci/devices").join(pci)).into_iter().chain(by_class);
     let device = places.find_map(|place| place.canonicalize().ok())?;
     // A virtio NIC lies below its PCI function.
-    let is_function = |path: &&Path| path.file_name().is_some_and(|name| name.to_string_lossy().matches(':').count() == 2);
+    let is_function =
+        |path: &&Path| path.file_name().is_some_and(|name| name.to_string_lossy().matches(':').count() == 2);
     device.ancestors().find(is_function).map(Path::to_owned)
 }
 
@@ -84,7 +85,12 @@ fn find() -> Result<Vec<Nic>> {
         eager_bytes: setting("QUALIFY_OFI_EAGER_BYTES", EAGER_BYTES)?.min(EAGER_BYTES),
         timeout: Duration::from_secs(setting("QUALIFY_OFI_TIMEOUT_SECONDS", TIMEOUT_SECONDS)?.max(1).into()),
     };
-    Ok(offers_of(&provider, offers).into_iter().map(best).zip(0..).map(|(offer, index)| Nic::new(offer, index, terms)).collect())
+    Ok(offers_of(&provider, offers)
+        .into_iter()
+        .map(best)
+        .zip(0..)
+        .map(|(offer, index)| Nic::new(offer, index, terms))
+        .collect())
 }
 
 impl Nic {

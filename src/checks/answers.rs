@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{Answer, Judgement};
 use crate::gpu::audit::Audit;
 use crate::gpu::gemm::{Accuracy, Family, Proof};
-use crate::gpu::memory::Integrity;
+use crate::gpu::tally::Integrity;
 use crate::gpu::units::Unit;
 use crate::report::{Code, Finding, Keep};
 
@@ -107,20 +107,26 @@ pub fn describe_reread(expected: u64, actual: u64, reread: u64) -> String {
     }
 }
 
+/// For one that is not clean.
+pub fn describe_integrity(integrity: &Integrity) -> String {
+    let Some(first) = integrity.first_wrong.first() else {
+        return format!(
+            "The GPU was told to check {} bytes, and counted {}.",
+            integrity.asked_bytes, integrity.checked_bytes
+        );
+    };
+    let bits = bit_list(integrity.first_wrong.iter().fold(0, |bits, word| bits | word.expected ^ word.actual));
+    let reread = describe_reread(first.expected, first.actual, first.reread);
+    let (wrong, address, actual, expected) = (integrity.wrong, first.address, first.actual, first.expected);
+    format!(
+        "Wrong words: {wrong}, in {bits}. Address {address:#x} held {actual:#018x} and should hold {expected:#018x}. {reread}."
+    )
+}
+
 /// `code` is what a wrong word means on the path that it took.
 pub fn judge_integrity(integrity: &Integrity, code: Code, gpu: &str, out: &mut Judgement) {
-    if let Some(first) = integrity.first_wrong.first() {
-        let bits = integrity.first_wrong.iter().fold(0, |bits, word| bits | word.expected ^ word.actual);
-        let reread = describe_reread(first.expected, first.actual, first.reread);
-        let (wrong, address, actual, expected) = (integrity.wrong, first.address, first.actual, first.expected);
-        let message = format!(
-            "Wrong words: {wrong}, in {}. Address {address:#x} held {actual:#018x} and should hold {expected:#018x}. {reread}.",
-            bit_list(bits)
-        );
-        out.find(code, gpu, message);
-    } else if integrity.checked_bytes != integrity.asked_bytes {
-        let (checked, asked) = (integrity.checked_bytes, integrity.asked_bytes);
-        out.find(Code::WrongAnswer, gpu, format!("The GPU was told to check {asked} bytes, and counted {checked}."));
+    if !integrity.is_clean() {
+        out.find(if integrity.wrong > 0 { code } else { Code::WrongAnswer }, gpu, describe_integrity(integrity));
     }
 }
 

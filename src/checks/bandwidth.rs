@@ -6,7 +6,8 @@ use serde_json::Value;
 use super::answers::judge_integrity;
 use super::{Check, Context, Judgement, Needs, Settings, Subject, names};
 use crate::gpu::abi::Pattern;
-use crate::gpu::memory::{Integrity, Sweeper};
+use crate::gpu::memory::Sweeper;
+use crate::gpu::tally::Integrity;
 use crate::gpu::timing::{Load, Rate, sustain};
 use crate::gpu::{Place, Result, Stream};
 use crate::report::Code;
@@ -60,7 +61,7 @@ fn measure(settings: &Settings, context: &Context) -> Result<()> {
     if settings.baselines {
         time("copy_by_driver", 2, &mut || device.copy(Stream::Main, target.address, source.address, bytes))?;
     }
-    context.report(&Reading { rates, integrity: sweeper.integrity()? })
+    context.report(&Reading { rates, integrity: sweeper.tally.integrity()? })
 }
 
 fn judge(reading: Value, subject: &Subject) -> serde_json::Result<Judgement> {

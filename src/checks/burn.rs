@@ -13,7 +13,7 @@ use super::{Check, Context, Judgement, Needs, Phase, Settings, Subject};
 use crate::gpu::abi::Pattern;
 use crate::gpu::audit::Audit;
 use crate::gpu::gemm::{DataType, Gemm, Inputs, Problem, Proof, Shape};
-use crate::gpu::memory::Integrity;
+use crate::gpu::tally::Integrity;
 use crate::gpu::timing::{Rate, once, sustain};
 use crate::gpu::units::Units;
 use crate::gpu::{Device, Result, Stream};
@@ -209,7 +209,7 @@ fn load_link(device: &dyn Device, settings: &Settings, ready: impl FnOnce(), sto
     loop {
         gigabytes += lanes.shuttle(|| stop.load(Ordering::Relaxed))?;
         if stop.load(Ordering::Relaxed) {
-            return Ok(Reading::Link { gigabytes, integrity: lanes.sweeper.integrity()? });
+            return Ok(Reading::Link { gigabytes, integrity: lanes.sweeper.tally.integrity()? });
         }
     }
 }

@@ -66,6 +66,8 @@ pub struct Tracker {
     hottest_memory: Option<u32>,
     saw_throttle_reasons: bool,
     peak_watts: Vec<f64>,
+    /// Of our own, beyond the usual one.
+    pub more_processes: usize,
 }
 
 impl Tracker {
@@ -172,6 +174,7 @@ impl Tracker {
         let (celsius, throttle) = (sample.celsius.unwrap_or(0), sample.throttle.unwrap_or(0));
         let state = format!("at {celsius} °C and {} MHz", sample.sm_mhz.unwrap_or(0));
         let uncorrectable = growth(self.before.uncorrectable, sample.uncorrectable);
+        let is_shared = sample.processes.is_some_and(|count| count > 1 + self.more_processes);
         let mut out = Judgement::default();
         let mut watch = |code, holds, samples, message: &dyn Fn() -> String| {
             if self.arises(code, holds, samples) {
@@ -198,7 +201,7 @@ impl Tracker {
                 .map(|(link, wanted)| format!("Under load the link ran at {link}, and should run at {wanted}."))
                 .unwrap_or_default()
         });
-        watch(Code::InUse, sample.processes.is_some_and(|count| count > 1), SETTLED, &|| {
+        watch(Code::InUse, is_shared, SETTLED, &|| {
             "Another program used the GPU during the run, so its speeds are not judged.".into()
         });
         out

@@ -7,7 +7,8 @@ use serde_json::Value;
 use super::answers::judge_integrity;
 use super::{Check, Context, Judgement, Needs, Settings, Subject};
 use crate::gpu::abi::Pattern;
-use crate::gpu::memory::{Integrity, Region, Sweeper};
+use crate::gpu::memory::{Region, Sweeper};
+use crate::gpu::tally::Integrity;
 use crate::gpu::timing::Rate;
 use crate::gpu::{Buffer, Device, Place, Result, Stream};
 use crate::report::Code;
@@ -151,7 +152,7 @@ fn measure(settings: &Settings, context: &Context) -> Result<()> {
             let sample = |_| lanes.copy(directions, by_kernel);
             rates.push((name, Rate::median_of((0..samples(settings)).map(sample).collect::<Result<_>>()?)));
         }
-        context.report(&Reading { rates, integrity: lanes.sweeper.integrity()? })?;
+        context.report(&Reading { rates, integrity: lanes.sweeper.tally.integrity()? })?;
     }
     // Freeing page-locked memory would disturb the last GPU's turn.
     context.link.barrier()

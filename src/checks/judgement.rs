@@ -57,6 +57,7 @@ impl Judgement {
             value,
             unit,
             part,
+            peer: None,
             keep,
             floor: None,
             least_share: None,

@@ -8,7 +8,8 @@ use serde_json::Value;
 use super::answers::judge_integrity;
 use super::{Check, Context, Judgement, Needs, Settings, Subject, names};
 use crate::gpu::abi::Pattern;
-use crate::gpu::memory::{Integrity, Region, Sweeper};
+use crate::gpu::memory::{Region, Sweeper};
+use crate::gpu::tally::Integrity;
 use crate::gpu::timing::Rate;
 use crate::gpu::{Buffer, Device, Place, Result, Stream};
 use crate::report::{Code, Keep};
@@ -145,7 +146,7 @@ impl<'d> WholeMemory<'d> {
             free_bytes: self.free_bytes,
             all_bytes: self.device.properties().memory_bytes,
             rate: timed.then(|| Rate { value: self.moved_bytes as f64 / 1e9 / self.busy_seconds, samples: Vec::new() }),
-            integrity: self.sweeper.integrity()?,
+            integrity: self.sweeper.tally.integrity()?,
         })
     }
 }

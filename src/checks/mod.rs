@@ -4,6 +4,7 @@
 mod answers;
 mod bandwidth;
 mod burn;
+pub mod collectives;
 pub mod detect;
 pub mod failure;
 mod gemm;
@@ -14,19 +15,23 @@ mod judgement;
 mod latency;
 mod memory_test;
 pub mod node;
+mod peers;
+pub mod plugin;
 pub mod selftest;
 pub mod shootout;
+pub mod team;
 mod units;
 
 use std::path::PathBuf;
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 pub use judgement::{Answer, Judgement, Subject};
 
 use crate::gpu::abi::{ANY, Fault};
-use crate::gpu::{Device, Result};
+use crate::gpu::{Cause, Device, Error, Result};
 use crate::profile::Sizes;
 
 /// The metric in which a burn gives its time under checked load.
@@ -49,6 +54,11 @@ pub const MEASURED: &[&Check] = &[
     MEMORY_BANDWIDTH,
     &memory_test::CHECK,
     &units::CHECK,
+    &peers::CHECK,
+    &collectives::ON_NODE,
+    &collectives::INFERENCE,
+    &plugin::CHECK,
+    &collectives::THROUGH_PLUGIN,
     GEMM,
     GPU_BURN,
     HOST_BURN,
@@ -63,11 +73,21 @@ pub fn find(id: &str) -> Option<&'static Check> {
     MEASURED.iter().copied().find(|check| check.id == id)
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Needs {
     /// One worker on each GPU, all at once.
     EachGpu,
     Host,
+    Teams(team::Crewing),
+}
+
+impl Needs {
+    pub fn gpus(&self) -> bool {
+        matches!(self, Self::EachGpu) || self.crewing().is_some_and(|crewing| crewing.needs_gpus)
+    }
+
+    pub fn crewing(&self) -> Option<&team::Crewing> {
+        if let Self::Teams(crewing) = self { Some(crewing) } else { None }
+    }
 }
 
 pub struct Check {
@@ -81,6 +101,15 @@ pub struct Check {
     pub measure: fn(&Settings, &Context) -> Result<()>,
     /// Judges one of the readings that `measure` reported.
     pub judge: fn(Value, &Subject) -> serde_json::Result<Judgement>,
+}
+
+impl Check {
+    pub fn judge_reading(&self, reading: Value, subject: &Subject) -> Judgement {
+        let garbled = |error: serde_json::Error| {
+            failure::Failure::Garbled(error.to_string()).judge(self.id, &subject.part, false).into()
+        };
+        (self.judge)(reading, subject).unwrap_or_else(garbled)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -108,6 +137,7 @@ pub struct Settings {
     /// The folders whose disks must be tested. With none, one is found: `work_dir` if it is given.
     pub disks: Vec<PathBuf>,
     pub work_dir: Option<PathBuf>,
+    pub knobs: team::Knobs,
 }
 
 impl Settings {
@@ -128,11 +158,16 @@ impl Settings {
 /// A worker's line to the supervisor.
 pub trait Link {
     fn report(&self, reading: Value) -> Result<()>;
-    /// Returns when every living worker of this check has called it.
-    fn barrier(&self) -> Result<()>;
+    /// Returns when every living worker of this check has called it, with what each brought.
+    fn meet(&self, gift: Value) -> Result<Vec<Value>>;
+
+    fn barrier(&self) -> Result<()> {
+        self.meet(Value::Null).map(drop)
+    }
 }
 
 /// What a worker has to measure with.
+#[derive(Clone, Copy)]
 pub struct Context<'w> {
     pub link: &'w dyn Link,
     /// Opens this worker's GPU for the calling thread.
@@ -140,12 +175,30 @@ pub struct Context<'w> {
     /// This worker's place among those of its check.
     pub rank: usize,
     pub ranks: usize,
+    pub role: &'w Value,
 }
 
 impl Context<'_> {
     pub fn report(&self, reading: &impl Serialize) -> Result<()> {
         self.link.report(serde_json::to_value(reading).expect("a reading is plain data"))
     }
+
+    fn role<T: DeserializeOwned>(&self) -> Result<T> {
+        T::deserialize(self.role).map_err(garbled)
+    }
+
+    /// A barrier at which each rank learns what every rank has to say.
+    fn exchange<T: Serialize + DeserializeOwned>(&self, own: &T) -> Result<Vec<T>> {
+        let all = self.link.meet(serde_json::to_value(own).map_err(garbled)?)?;
+        if all.len() < self.ranks {
+            return Err(Error::new(Cause::Environment, "another worker of its team has gone"));
+        }
+        all.into_iter().map(|each| serde_json::from_value(each).map_err(garbled)).collect()
+    }
+}
+
+fn garbled(error: serde_json::Error) -> Error {
+    Error::new(Cause::Tool, error.to_string())
 }
 
 fn names<const N: usize>(names: [&str; N]) -> Vec<String> {

@@ -1,16 +1,17 @@
-//! `qualify bench`: one measurement on one GPU or on the host.
+//! `qualify bench`: one measurement on one GPU, among GPUs or on the host.
 
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand, value_parser};
 
+use super::collectives::{InferenceOptions, Job, NcclOptions, PeerOptions, PluginOptions};
 use super::run::fresh_seed;
 use super::text::{complain, finding, row, say, say_json, table};
 use super::{Exit, Failure, shootout};
-use crate::checks::detect::Sighting;
-use crate::checks::{self, Judgement, Needs, Settings, Subject, failure};
+use crate::checks::detect::{Sighting, Survey};
+use crate::checks::{self, Judgement, Settings, Subject, failure};
 use crate::node::PciAddress;
-use crate::report::NODE;
+use crate::report::{Metric, NODE};
 use crate::run::{Request, Site, Task};
 use crate::stats::rounded;
 
@@ -28,6 +29,14 @@ pub enum Command {
     MemoryTest(Options),
     /// Known answers from every unit of every SM
     Units(Options),
+    /// Copies between every pair of GPUs, among all, and an all-reduce, with nothing but the driver
+    Peers(PeerOptions),
+    /// NCCL's collectives, as nccl-tests times them, with every result checked
+    Nccl(NcclOptions),
+    /// Layers of two GEMMs and an all-reduce, with the percentiles of a step's time
+    DistInference(InferenceOptions),
+    /// NCCL's network plugin alone: the one added to the image, or the node's, or qualify's own
+    Plugin(PluginOptions),
     /// Arithmetic on all CPUs
     Cpu(Options),
     /// The triad, and mixes of reads and writes, in host memory
@@ -46,7 +55,7 @@ pub enum Command {
     },
 }
 
-/// Which GPU a command works on, and how it answers.
+/// Which GPU a command works on.
 #[derive(Args)]
 pub struct Target {
     /// The GPU's PCI address [default: the first that is free]
@@ -55,6 +64,13 @@ pub struct Target {
     /// Load this cubin or PTX file in place of the built-in kernels
     #[arg(long, value_name = "FILE")]
     module: Option<PathBuf>,
+    #[command(flatten)]
+    pub source: Source,
+}
+
+/// Which node a command works on, and how it answers.
+#[derive(Args)]
+pub struct Source {
     /// Read facts about the node from this capture, or this copy of sys/ and proc/
     #[arg(long, value_name = "DIR")]
     root: Option<PathBuf>,
@@ -82,14 +98,16 @@ fn factor(text: &str) -> Result<f64, String> {
         .ok_or("it must be a number from 0.001 to 1000".into())
 }
 
-impl Target {
-    fn request(&self) -> Request {
+impl Source {
+    pub fn request(&self) -> Request {
         Request { root: self.root.clone(), seed: fresh_seed(), keeps_environment: true, ..Request::default() }
     }
+}
 
+impl Target {
     /// Surveys the node, and finds the GPU.
     pub fn open(&self) -> Result<(Site, Sighting), Failure> {
-        let request = self.request();
+        let request = self.source.request();
         request.validate()?;
         let mut site = Site::open(&request)?;
         site.module = self.module.as_ref().map(|path| std::fs::read(path).map_err(Failure::at(path))).transpose()?;
@@ -100,9 +118,13 @@ impl Target {
         if let Some(wanted) = self.gpu.filter(|&wanted| survey.gpus.iter().all(|gpu| gpu.pci != wanted)) {
             return Err(Failure::usage(format!("there is no GPU at {wanted}; `qualify plan` lists them")));
         }
-        survey.judge(None, false).findings.iter().for_each(|found| complain(&finding(found, &found.part)));
-        Err(Failure::new(Exit::Incomplete, "there is no GPU to measure on"))
+        Err(no_gpu(&survey))
     }
+}
+
+fn no_gpu(survey: &Survey) -> Failure {
+    survey.judge(None, false).findings.iter().for_each(|found| complain(&finding(found, &found.part)));
+    Failure::new(Exit::Incomplete, "there is no GPU to measure on")
 }
 
 pub fn unfinished(part: &str) -> impl FnOnce(failure::Failure) -> Failure {
@@ -115,6 +137,10 @@ pub fn unfinished(part: &str) -> impl FnOnce(failure::Failure) -> Failure {
 pub fn run(command: &Command) -> Result<Exit, Failure> {
     let (id, options) = match command {
         Command::Gemm(options) => return shootout::run(options),
+        Command::Peers(options) => return in_teams(options.job()),
+        Command::Nccl(options) => return in_teams(options.job()?),
+        Command::DistInference(options) => return in_teams(options.job()),
+        Command::Plugin(options) => return in_teams(options.job()?),
         Command::MemoryBandwidth(options) => ("gpu.memory-bandwidth", options),
         Command::HostCopy(options) => ("gpu.host-copy", options),
         Command::LaunchLatency(options) => ("gpu.launch-latency", options),
@@ -126,10 +152,10 @@ pub fn run(command: &Command) -> Result<Exit, Failure> {
         Command::HostMemoryTest(options) => ("host.memory-test", options),
         Command::Disk { options, .. } => ("host.disk", options),
     };
-    let (check, request) = (checks::find(id).expect("every benchmark is a check"), options.target.request());
-    let (mut site, gpu) = match check.needs {
-        Needs::EachGpu => options.target.open().map(|(site, gpu)| (site, Some(gpu)))?,
-        Needs::Host => (Site::open(&request)?, None),
+    let (check, request) = (checks::find(id).expect("every benchmark is a check"), options.target.source.request());
+    let (mut site, gpu) = match check.needs.gpus() {
+        true => options.target.open().map(|(site, gpu)| (site, Some(gpu)))?,
+        false => (Site::open(&request)?, None),
     };
     let mut settings = Settings { baselines: true, ..request.settings() };
     if let Command::Disk { folders, .. } = command {
@@ -143,33 +169,53 @@ pub fn run(command: &Command) -> Result<Exit, Failure> {
 
     let subject = Subject { part: gpu.as_ref().map_or(NODE.to_owned(), Sighting::part), link: None };
     let (seconds, mut readings) = ((check.seconds)(&settings, 1), Vec::new());
-    site.measure(Task::Check { id: id.into(), settings }, gpu.as_ref(), seconds, |reading| readings.push(reading))
-        .map_err(unfinished(&subject.part))?;
+    site.measure(
+        Task::Check { id: id.into(), settings: settings.into(), role: Default::default() },
+        gpu.as_ref(),
+        seconds,
+        |reading| readings.push(reading),
+    )
+    .map_err(unfinished(&subject.part))?;
+    let judgements = readings.into_iter().map(|reading| check.judge_reading(reading, &subject));
+    Ok(show(id, &subject.part, judgements, options.target.source.json))
+}
+
+fn in_teams(Job { id, source, request, knobs }: Job) -> Result<Exit, Failure> {
+    let request = Request { only: vec![id.into()], ..request };
+    let check = checks::find(id).expect("every benchmark is a check");
+    let (mut site, crewing) = (Site::open(&request)?, check.needs.crewing().expect("these checks have teams"));
+    site.equip(&request)?;
+    let survey = site.survey();
+    let gpus = Vec::from_iter(survey.usable());
+    if gpus.is_empty() && crewing.needs_gpus {
+        return Err(no_gpu(&survey));
+    }
+    match site.measure_in_teams((check, crewing), &Settings { knobs, ..request.settings() }, &gpus) {
+        (judgements, true) => Ok(show(id, NODE, judgements, source.json)),
+        (judgements, false) => {
+            let reason = judgements.into_iter().flat_map(|judgement| judgement.findings).next_back();
+            let alone = "it takes two GPUs, or --ranks 2 to share one".into();
+            Err(Failure::new(Exit::Incomplete, reason.map_or(alone, |reason| reason.message)))
+        }
+    }
+}
+
+/// No speed is held against a profile, but one that came with wrong answers is worthless.
+fn show(id: &str, part: &str, judgements: impl IntoIterator<Item = Judgement>, as_json: bool) -> Exit {
     let mut all = Judgement::default();
-    for reading in readings {
-        let judgement = (check.judge)(reading, &subject).map_err(|error| Failure::new(Exit::ToolFault, error))?;
+    for judgement in judgements {
         all.metrics.extend(judgement.metrics);
         all.findings.extend(judgement.findings);
     }
-
-    if options.target.json {
+    if as_json {
         say_json(&serde_json::json!({ "id": id, "metrics": all.metrics, "findings": all.findings }));
     } else {
-        let rows: Vec<_> = all
-            .metrics
-            .iter()
-            .map(|metric| {
-                row([
-                    &metric.name,
-                    &rounded(metric.value),
-                    &metric.unit,
-                    if metric.part == subject.part { "" } else { &metric.part },
-                ])
-            })
-            .collect();
-        say(&format!("{id} on {}\n{}", subject.part, table(&rows, &[1])));
+        let line = |metric: &Metric| {
+            let (own, peer) = (if metric.part == part { "" } else { &metric.part }, metric.peer.as_deref());
+            row([&metric.name, &rounded(metric.value), &metric.unit, own, peer.unwrap_or_default()])
+        };
+        say(&format!("{id} on {part}\n{}", table(&Vec::from_iter(all.metrics.iter().map(line)), &[1])));
         all.findings.iter().for_each(|found| say(&finding(found, &found.part)));
     }
-    // No speed is judged, but one that came with wrong answers is worthless.
-    Ok(Exit::of_findings(&all.findings))
+    Exit::of_findings(&all.findings)
 }

@@ -34,6 +34,9 @@ pub enum Command {
         /// A pack's name, and the file or folder that it holds
         #[arg(required = true, value_name = "NAME=PATH", value_parser = pack)]
         packs: Vec<(String, PathBuf)>,
+        /// Refuse a pack unless it has a file with this digest
+        #[arg(long, value_name = "NAME=SHA512", value_parser = pack)]
+        sha512: Vec<(String, PathBuf)>,
         #[arg(long, value_name = "FILE")]
         out: PathBuf,
     },
@@ -49,12 +52,21 @@ fn pack(text: &str) -> Result<(String, PathBuf), String> {
     }
 }
 
-fn add(mut image: Image, packs: &[(String, PathBuf)], out: &Path) -> Result<(), Failure> {
+fn add(mut image: Image, packs: &[(String, PathBuf)], pins: &[(String, PathBuf)], out: &Path) -> Result<(), Failure> {
     for (index, (name, path)) in packs.iter().enumerate() {
         if packs[..index].iter().any(|(earlier, _)| earlier == name) {
             return Err(Failure::usage(format!("pack {name} is given twice; put its files into one folder")));
         }
         image.add(name, path)?;
+    }
+    for (name, pinned) in pins {
+        let mut files = image.manifest.packs.get(name).into_iter().flat_map(|pack| pack.files.values());
+        if !files.any(|file| pinned.as_os_str().eq_ignore_ascii_case(&file.sha512)) {
+            return Err(Failure::new(
+                Exit::Unverified,
+                format!("no file of pack {name} has the SHA-512 {}", pinned.display()),
+            ));
+        }
     }
     let bytes = image.to_bytes();
     let mut file = OpenOptions::new().write(true).create_new(true).mode(0o755).open(out).map_err(Failure::at(out))?;
@@ -105,7 +117,7 @@ pub fn run(command: &Command) -> Result<Exit, Failure> {
             std::fs::create_dir_all(folder).map_err(Failure::at(folder))?;
             manifest.packs.keys().try_for_each(|name| image.files(name)?.extract(&folder.join(name)))?;
         }
-        Command::Add { packs, out } => add(image, packs, out)?,
+        Command::Add { packs, sha512, out } => add(image, packs, sha512, out)?,
     }
     Ok(Exit::Pass)
 }

@@ -1,6 +1,7 @@
 //! The command line: one file for each command.
 
 mod bench;
+mod collectives;
 mod exit;
 mod image;
 mod inventory;

@@ -4,7 +4,7 @@ use super::run::Options;
 use super::text::{finding, row, say, table};
 use super::{Exit, Failure};
 use crate::checks::node::{INSPECTIONS, logs};
-use crate::checks::{self, Needs, health};
+use crate::checks::{self, Check, health};
 use crate::logs::KernelLog;
 use crate::report::keys::Signer;
 use crate::report::span;
@@ -15,6 +15,7 @@ pub fn run(options: &Options) -> Result<Exit, Failure> {
     request.validate()?;
     Signer::load(options.key.as_deref())?;
     let mut site = Site::open(&request)?;
+    site.equip(&request)?;
     let survey = request.involves_gpus().then(|| site.survey());
     let gpus = survey.as_ref().map_or(0, |survey| survey.usable().count());
     say(&format!("Platform: {}", site.profile.platform.as_deref().unwrap_or("none")));
@@ -26,13 +27,22 @@ pub fn run(options: &Options) -> Result<Exit, Failure> {
         ));
     }
 
-    let stages = request.stages();
+    let usable = Vec::from_iter(survey.iter().flat_map(|survey| survey.usable()));
+    let lineup = |check: &Check| {
+        let crewing = check.needs.crewing().filter(|crewing| gpus > 0 || !crewing.needs_gpus)?;
+        Some(site.lineup(crewing, &request.settings(), &usable))
+    };
+    let is_idle = |check: &Check| lineup(check).is_some_and(|lineup| lineup.teams.is_empty());
+    let mut stages = request.stages();
+    let known = Vec::from_iter(stages.iter().flat_map(|stage| &stage.checks).filter_map(|check| lineup(check)));
+    stages.retain(|stage| !stage.checks.iter().all(|check| is_idle(check)));
     let mut rows = vec![row(["check", "time", "what it does"])];
     for id in request.check_ids() {
         let own = stages.iter().filter(|stage| stage.checks.iter().any(|check| check.id == id));
         rows.push(match checks::find(id) {
-            Some(check) if check.needs == Needs::EachGpu && gpus == 0 => {
-                row([id, "", "will not run: there is no GPU to test"])
+            Some(check) if check.needs.gpus() && gpus == 0 => row([id, "", "will not run: there is no GPU to test"]),
+            Some(check) if is_idle(check) => {
+                row([id, "", "will not run: it needs a second GPU, or what is named below"])
             }
             Some(check) => row([id, &span(own.map(|stage| stage.seconds(gpus)).sum::<f64>().ceil()), check.about]),
             None => row([id, "", checks::unmeasured().find(|check| check.0 == id).map_or("", |check| check.1)]),
@@ -44,6 +54,11 @@ pub fn run(options: &Options) -> Result<Exit, Failure> {
     request.departures().iter().for_each(|departure| say(&format!("Departure from the suite: {departure}.")));
 
     let mut findings = survey.as_ref().map(|survey| site.judge(survey, &request).findings).unwrap_or_default();
+    for finding in known.into_iter().flat_map(|lineup| lineup.known.findings) {
+        if findings.iter().all(|said| said.message != finding.message) {
+            findings.push(finding);
+        }
+    }
     let inspections = INSPECTIONS.iter().filter(|check| request.selects(check.id));
     findings.extend(
         inspections

@@ -82,9 +82,9 @@ impl Options {
             challenge: self.challenge.clone(),
             root: self.root.clone(),
             work_dir: self.work_dir.clone(),
-            keeps_environment: false,
             plant: self.plant_faults,
             seed: fresh_seed(),
+            ..Request::default()
         })
     }
 }

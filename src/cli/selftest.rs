@@ -29,7 +29,7 @@ pub fn run(options: &Options) -> Result<Exit, Failure> {
         .map_err(unfinished(&gpu.part()))?;
     let (planted, caught) =
         trials.iter().fold((0, 0), |(planted, caught), trial| (planted + trial.planted, caught + trial.caught));
-    if options.target.json {
+    if options.target.source.json {
         say_json(&serde_json::json!({ "part": gpu.part(), "planted": planted, "caught": caught, "trials": trials }));
     } else {
         let line = |trial: &Trial| {

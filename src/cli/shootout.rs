@@ -176,7 +176,7 @@ fn tf32_against_fp32(readings: &[Reading]) -> Vec<(Shape, f64, [f64; 2])> {
 }
 
 pub fn run(options: &Options) -> Result<Exit, Failure> {
-    let (job, json) = (options.job()?, options.target.json);
+    let (job, json) = (options.job()?, options.target.source.json);
     let (mut site, gpu) = options.target.open()?;
     if !json {
         say(&format!("{} at {}; rates in TFLOP/s", gpu.identity().map_or("", |identity| &identity.name), gpu.pci));

@@ -5,6 +5,7 @@ use bytemuck::{Pod, Zeroable};
 pub const ANY: u32 = u32::MAX;
 pub const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
 pub const MISMATCHES_KEPT: usize = 32;
+pub const MOST_PEERS: usize = 64;
 pub const UNIT_THREADS: u32 = 1024;
 pub const UNIT_ROUNDS: u32 = 64;
 pub const UNIT_SCRATCH_WORDS: u32 = 24 * 1024;
@@ -61,6 +62,11 @@ layouts! {
     Pattern { value: u64, invert: u64, origin: u64, kind: u32, padding: u32 }
     SweepArgs { base: u64, bytes: u64, ledger: u64, expect: Pattern, write: Pattern, descending: u32, padding: u32 }
     CopyArgs { to: u64, from: u64, bytes: u64 }
+    PeerArgs { to: [u64; MOST_PEERS], from: [u64; MOST_PEERS], bytes: u64, lanes: u32, padding: u32 }
+    TermsArgs {
+        base: u64, count: u64, first: u64, seed: u64, ledger: u64,
+        element_bytes: u32, fraction_bits: u32, magnitude_bits: u32, sparsity: u32, first_rank: u32, ranks: u32,
+    }
     UnitArgs { records: u64, scratch: u64, seed: u64, fault: Fault }
     CountArgs { counter: u64 }
 }

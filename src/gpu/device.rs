@@ -1,5 +1,7 @@
 //! The device interface: memory, kernels, copies and marks in time.
 
+use std::os::fd::OwnedFd;
+
 use bytemuck::Pod;
 use serde::{Deserialize, Serialize};
 
@@ -95,6 +97,8 @@ pub trait Device {
     fn set(&self, address: u64, value: u8, bytes: u64) -> Result<()>;
     /// Waits for both streams.
     fn finish(&self) -> Result<()>;
+    /// Whether all that is in the main stream has been done.
+    fn is_idle(&self) -> Result<bool>;
     /// Reads now, without waiting for the streams.
     fn read(&self, address: u64, to: &mut [u8]) -> Result<()>;
     /// Writes after all that is in the main stream.
@@ -106,6 +110,22 @@ pub trait Device {
     fn release_event(&self, event: usize);
     /// The driver's handle of the main stream, for a vendor library that is timed beside our kernels.
     fn native_stream(&self) -> usize;
+
+    /// From here on, work for the main stream is recorded and not run.
+    fn begin_graph(&self) -> Result<()>;
+    fn end_graph(&self) -> Result<usize>;
+    fn launch_graph(&self, graph: usize) -> Result<()>;
+    fn release_graph(&self, graph: usize);
+
+    /// Whether this GPU can read and write the memory of another of those that the process sees.
+    fn can_reach(&self, gpu: usize) -> Result<bool>;
+    /// A token with which another process can map this buffer.
+    fn share(&self, address: u64) -> Result<Vec<u8>>;
+    /// Returns the address that the buffer has here.
+    fn map_shared(&self, token: &[u8]) -> Result<u64>;
+    fn unmap_shared(&self, address: u64);
+    /// `None` where the driver cannot make one.
+    fn export_dma_buf(&self, address: u64, bytes: u64) -> Option<OwnedFd>;
 }
 
 impl<'d> dyn Device + 'd {
@@ -141,6 +161,13 @@ impl<'d> dyn Device + 'd {
         let mut value = T::zeroed();
         self.read(address, bytemuck::bytes_of_mut(&mut value))?;
         Ok(value)
+    }
+
+    /// Records what `enqueue` puts into the main stream.
+    pub fn record(&self, enqueue: impl FnOnce() -> Result<()>) -> Result<Graph<'_>> {
+        self.begin_graph()?;
+        let (enqueued, graph) = (enqueue(), self.end_graph().map(|handle| Graph { device: self, handle }));
+        enqueued.and(graph)
     }
 
     pub fn mark(&self, stream: Stream) -> Result<Mark<'_>> {
@@ -184,5 +211,23 @@ impl Mark<'_> {
 impl Drop for Mark<'_> {
     fn drop(&mut self) {
         self.device.release_event(self.event);
+    }
+}
+
+/// Recorded work, which one call launches.
+pub struct Graph<'d> {
+    device: &'d dyn Device,
+    handle: usize,
+}
+
+impl Graph<'_> {
+    pub fn launch(&self) -> Result<()> {
+        self.device.launch_graph(self.handle)
+    }
+}
+
+impl Drop for Graph<'_> {
+    fn drop(&mut self) {
+        self.device.release_graph(self.handle);
     }
 }

@@ -1,10 +1,7 @@
 //! Writing, checking and copying patterns in memory that a GPU can reach.
 
-use std::cell::Cell;
-
-use serde::{Deserialize, Serialize};
-
-use super::abi::{CopyArgs, Ledger, Pattern, SweepArgs};
+use super::abi::{CopyArgs, Pattern, SweepArgs};
+use super::tally::Tally;
 use super::{Buffer, Device, Kernel, Place, Result, Stream};
 
 /// The driver hands out memory in pages of this size.
@@ -54,30 +51,17 @@ impl Region {
         let bytes = self.bytes / 2;
         [Self { address: self.address, bytes }, Self { address: self.address + bytes, bytes }]
     }
+
+    /// Number `index` of its parts of `bytes` each.
+    pub fn part(self, index: usize, bytes: u64) -> Self {
+        Self { address: self.address + index as u64 * bytes, bytes }
+    }
 }
 
 impl Buffer<'_> {
     pub fn region(&self) -> Region {
         Region { address: self.address, bytes: self.bytes }
     }
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct WrongWord {
-    pub address: u64,
-    pub expected: u64,
-    pub actual: u64,
-    pub reread: u64,
-}
-
-/// What the checking sweeps found.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Integrity {
-    /// What the host asked to have checked, and what the kernels say they checked.
-    pub asked_bytes: u64,
-    pub checked_bytes: u64,
-    pub wrong: u64,
-    pub first_wrong: Vec<WrongWord>,
 }
 
 pub struct Sweeper<'d> {
@@ -87,8 +71,7 @@ pub struct Sweeper<'d> {
     check_write: Kernel,
     copy: Kernel,
     link_copy: Kernel,
-    ledger: Buffer<'d>,
-    asked_bytes: Cell<u64>,
+    pub tally: Tally<'d>,
 }
 
 fn blocks(kernel: &Kernel, bytes: u64) -> u32 {
@@ -104,8 +87,7 @@ impl<'d> Sweeper<'d> {
             check_write: device.kernel("memory_check_write")?,
             copy: device.kernel("memory_copy")?,
             link_copy: device.kernel("link_copy")?,
-            ledger: device.zeroed::<Ledger>()?,
-            asked_bytes: Cell::new(0),
+            tally: Tally::new(device)?,
         })
     }
 
@@ -126,7 +108,7 @@ impl<'d> Sweeper<'d> {
     }
 
     fn sweep(&self, kernel: &Kernel, region: Region, expect: Pattern, write: Pattern, descending: bool) -> Result<()> {
-        let (base, bytes, ledger) = (region.address, region.bytes, self.ledger.address);
+        let (base, bytes, ledger) = (region.address, region.bytes, self.tally.ask(0));
         let args = SweepArgs { base, bytes, ledger, expect, write, descending: descending.into(), padding: 0 };
         self.device.run(kernel, blocks(kernel, bytes), &args)
     }
@@ -141,13 +123,13 @@ impl<'d> Sweeper<'d> {
 
     /// Checks that `region` holds what `pattern` put into `source`.
     pub fn check_copy(&self, region: Region, source: Region, pattern: Pattern) -> Result<()> {
-        self.asked_bytes.update(|bytes| bytes + region.bytes);
+        self.tally.ask(region.bytes);
         self.sweep(&self.check, region, pattern.at(source.address), Pattern::default(), false)
     }
 
     /// Checks each word and at once overwrites it. The two patterns are of one kind.
     pub fn replace(&self, region: Region, expect: Pattern, write: Pattern, descending: bool) -> Result<()> {
-        self.asked_bytes.update(|bytes| bytes + region.bytes);
+        self.tally.ask(region.bytes);
         self.sweep(&self.check_write, region, expect.at(region.address), write.at(region.address), descending)
     }
 
@@ -161,23 +143,6 @@ impl<'d> Sweeper<'d> {
     pub fn copy_over_link(&self, stream: Stream, to: Region, from: Region) -> Result<()> {
         let args = CopyArgs { to: to.address, from: from.address, bytes: from.bytes };
         self.device.launch(stream, &self.link_copy, self.link_copy.resident_blocks, bytemuck::bytes_of(&args))
-    }
-
-    /// Waits for the sweeps, and returns what all of them have found.
-    pub fn integrity(&self) -> Result<Integrity> {
-        let ledger: Ledger = self.device.fetch(self.ledger.address)?;
-        let located = ledger.mismatches.iter().take(ledger.wrong as usize).map(|mismatch| WrongWord {
-            address: mismatch.place,
-            expected: mismatch.expected,
-            actual: mismatch.actual,
-            reread: mismatch.reread,
-        });
-        Ok(Integrity {
-            asked_bytes: self.asked_bytes.get(),
-            checked_bytes: ledger.checked.iter().fold(0, |sum, &part| part.wrapping_add(sum)),
-            wrong: ledger.wrong,
-            first_wrong: located.collect(),
-        })
     }
 
     /// Flips bits of one stored word, to prove that a check finds it.

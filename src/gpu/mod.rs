@@ -7,8 +7,11 @@ pub mod cuda;
 mod device;
 pub mod gemm;
 pub mod memory;
+pub mod nccl;
 pub mod nvml;
+pub mod tally;
+pub mod terms;
 pub mod timing;
 pub mod units;
 
-pub use device::{Buffer, Cause, Device, Error, Kernel, Mark, Place, Properties, Result, Stream};
+pub use device::{Buffer, Cause, Device, Error, Graph, Kernel, Mark, Place, Properties, Result, Stream};

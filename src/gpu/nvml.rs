@@ -3,6 +3,7 @@
 
 use nvml_wrapper::bitmasks::event::EventTypes;
 use nvml_wrapper::enum_wrappers::device::{Clock, EccCounter, MemoryError, TemperatureSensor, TemperatureThreshold};
+use nvml_wrapper::enum_wrappers::nv_link::ErrorCounter;
 use nvml_wrapper::enums::device::SampleValue;
 use nvml_wrapper::enums::event::XidError;
 use nvml_wrapper::error::{NvmlError, nvml_try};
@@ -72,6 +73,18 @@ pub struct Sample {
     pub uncorrectable: Option<u64>,
     pub link: Option<Link>,
     pub processes: Option<usize>,
+}
+
+/// One NVLink.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct PeerLink {
+    pub index: u32,
+    pub is_up: bool,
+    pub to_switch: bool,
+    pub remote: Option<PciAddress>,
+    /// Packets that were damaged or sent again, and the times that the link had to be trained again.
+    pub errors: Option<u64>,
+    pub recoveries: Option<u64>,
 }
 
 fn error(what: &str, error: &NvmlError) -> Error {
@@ -198,14 +211,29 @@ impl<'m> ManagedGpu<'m> {
             shutdown_celsius: device.temperature_threshold(TemperatureThreshold::Shutdown).ok(),
             best_link: best_link.map(|(generation, width)| Link { generation, width }),
             gpu_generation: gpu_generation.ok(),
-            nvlinks: self.nvlinks(),
+            nvlinks: self.peer_links().iter().filter(|link| link.is_up).count() as u32,
             has_xid_events: self.xid_events().is_some(),
         })
     }
 
-    fn nvlinks(&self) -> u32 {
-        // A link that the GPU lacks gives an error.
-        (0..MOST_NVLINKS).map(|link| u32::from(self.device.link_wrapper_for(link).is_active().unwrap_or(false))).sum()
+    pub fn peer_links(&self) -> Vec<PeerLink> {
+        const SWITCH: u32 = 2;
+        let describe = |index| {
+            let (link, mut kind) = (self.device.link_wrapper_for(index), 0);
+            // A link that the GPU lacks gives an error.
+            let is_up = link.is_active().ok()?;
+            let counts = [ErrorCounter::DlReplay, ErrorCounter::DlCrcFlit, ErrorCounter::DlCrcData];
+            let counts = counts.into_iter().filter_map(|counter| link.error_counter(counter).ok());
+            Some(PeerLink {
+                index,
+                is_up,
+                to_switch: raw!(self, nvmlDeviceGetNvLinkRemoteDeviceType(index, &mut kind)).is_ok() && kind == SWITCH,
+                remote: link.remote_pci_info().ok().and_then(|remote| remote.bus_id.parse().ok()),
+                errors: counts.reduce(u64::saturating_add),
+                recoveries: link.error_counter(ErrorCounter::DlRecovery).ok(),
+            })
+        };
+        (0..MOST_NVLINKS).filter_map(describe).collect()
     }
 
     fn remapping(&self) -> Result<Remapping, NvmlError> {

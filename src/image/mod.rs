@@ -27,9 +27,13 @@ pub enum Error {
     Damaged(String),
     #[error("this program is not an image, and holds no packs; `cargo xtask image` builds one")]
     NotAnImage,
+    #[error("pack {pack} holds no {library}; put that library into it with `image add`")]
+    Lacks { pack: String, library: String },
     #[error("{path}: {source}")]
     File { path: PathBuf, source: io::Error },
 }
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
     fn at(path: &Path) -> impl FnOnce(io::Error) -> Self {
@@ -157,6 +161,7 @@ pub struct Payload {
     pub worker: Option<Vec<u8>>,
     pub kernels: Files,
     pub topology: Files,
+    image: Option<Image>,
 }
 
 impl Payload {
@@ -169,7 +174,18 @@ impl Payload {
         };
         let worker = image.files("worker")?.get("qualify-worker").map(<[u8]>::to_vec);
         let worker = worker.ok_or_else(|| Error::Damaged("pack worker has no file qualify-worker".into()))?;
-        Ok(Self { sha512, worker: Some(worker), kernels: image.files("kernels")?, topology: image.files("topology")? })
+        let (kernels, topology) = (image.files("kernels")?, image.files("topology")?);
+        Ok(Self { sha512, worker: Some(worker), kernels, topology, image: Some(image) })
+    }
+
+    /// An optional one.
+    pub fn pack(&self, name: &str) -> Result<Option<Files>> {
+        self.image.as_ref().filter(|image| image.packs.contains_key(name)).map(|image| image.files(name)).transpose()
+    }
+
+    pub fn has_file(&self, pack: &str, name: &str) -> bool {
+        let pack = self.image.as_ref().and_then(|image| image.manifest.packs.get(pack));
+        pack.is_some_and(|pack| pack.files.keys().any(|path| Path::new(path).ends_with(name)))
     }
 
     #[cfg(feature = "builtin")]
@@ -177,7 +193,7 @@ impl Payload {
         use include_dir::{Dir, include_dir};
         static KERNELS: Dir = include_dir!("$CARGO_MANIFEST_DIR/bundles/kernels");
         static TOPOLOGY: Dir = include_dir!("$CARGO_MANIFEST_DIR/topology");
-        Ok(Self { sha512, worker: None, kernels: Files::from(&KERNELS), topology: Files::from(&TOPOLOGY) })
+        Ok(Self { sha512, worker: None, kernels: Files::from(&KERNELS), topology: Files::from(&TOPOLOGY), image: None })
     }
 
     #[cfg(not(feature = "builtin"))]

@@ -96,6 +96,15 @@ impl Files {
     }
 }
 
+impl IntoIterator for Files {
+    type Item = (String, Vec<u8>);
+    type IntoIter = std::collections::btree_map::IntoIter<String, Vec<u8>>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.0.into_iter()
+    }
+}
+
 #[cfg(feature = "builtin")]
 impl From<&include_dir::Dir<'_>> for Files {
     fn from(folder: &include_dir::Dir) -> Self {

@@ -16,7 +16,6 @@ pub const GPU_MEMORY: c_int = 2;
 pub const DMA_BUF: c_int = 4;
 
 pub const LOG_WARN: c_int = 2;
-pub const LOG_INFO: c_int = 3;
 
 /// A tuner's table of costs has a row for each algorithm, and a column for each protocol.
 pub const ALGORITHMS: usize = 7;

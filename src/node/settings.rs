@@ -76,17 +76,33 @@ impl Root {
         }
     }
 
-    /// Looks where NCCL does, in its order, and then in what the environment of a login is made from.
-    pub fn nccl_file(&self) -> Option<NcclFile> {
-        let variable = |name: &str| std::env::var(name).ok().filter(|value| self.is_live() && !value.is_empty());
-        let own = variable("NCCL_CONF_FILE").or_else(|| Some(format!("{}/.nccl.conf", variable("HOME")?)));
-        let set_in = |file: String| {
-            let text = self.text(file.trim_start_matches('/'))?;
-            let value = text.lines().find_map(|line| line.strip_prefix(NCCL_VARIABLE)?.strip_prefix('='))?;
-            Some(value.trim().trim_matches('"').to_owned())
+    /// The variables of NCCL and its plugins, each with its value and where it is set. It looks where NCCL does, in
+    /// its order, and then in what the environment of a login is made from. The first of a name counts.
+    pub fn nccl_variables(&self) -> Vec<[String; 3]> {
+        let live = std::env::vars_os().filter(|_| self.is_live());
+        let mut all = Vec::from_iter(live.filter_map(|(name, value)| {
+            Some([name.into_string().ok()?, value.into_string().ok()?, "the environment".into()])
+        }));
+        let variable = |wanted: &str| {
+            all.iter().find(|[name, value, _]| name == wanted && !value.is_empty()).map(|found| found[1].clone())
         };
-        let files = own.into_iter().chain(["/etc/nccl.conf".into(), "/etc/environment".into()]);
-        let named = variable(NCCL_VARIABLE).or_else(|| files.into_iter().find_map(set_in));
+        let own = variable("NCCL_CONF_FILE").or_else(|| Some(format!("{}/.nccl.conf", variable("HOME")?)));
+        for file in own.into_iter().chain(["/etc/nccl.conf".into(), "/etc/environment".into()]) {
+            let text = self.text(file.trim_start_matches('/')).unwrap_or_default();
+            let settings = text.lines().filter_map(|line| line.split_once('='));
+            all.extend(
+                settings.map(|(name, value)| [name.into(), value.trim().trim_matches('"').into(), file.clone()]),
+            );
+        }
+        all.retain(|[name, value, _]| {
+            (name.starts_with("NCCL_") || name.starts_with("OFI_NCCL_")) && !value.is_empty()
+        });
+        all
+    }
+
+    pub fn nccl_file(&self) -> Option<NcclFile> {
+        let named =
+            self.nccl_variables().into_iter().find(|[name, ..]| name == NCCL_VARIABLE).map(|[_, value, _]| value);
         // A capture has no environment, so it keeps the outcome.
         let named = named.or_else(|| self.text(NCCL_VARIABLE).filter(|_| !self.is_live()));
         named.iter().for_each(|path| self.keep(NCCL_VARIABLE, path.as_bytes()));

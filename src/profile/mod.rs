@@ -5,6 +5,7 @@ mod hardware;
 mod models;
 pub mod nccl;
 mod platforms;
+mod software;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -16,6 +17,7 @@ pub use derive::{Dissent, describe, majority};
 pub use hardware::Expected;
 pub use models::{Model, Models};
 pub use platforms::Platforms;
+pub use software::{KnownHang, Software};
 
 use self::hardware::{Accepted, Group};
 use crate::image::sha512;
@@ -43,6 +45,8 @@ pub struct Sizes {
     pub skinny_depths: Vec<u32>,
     pub bandwidth_mib: u32,
     pub copy_mib: u32,
+    /// Of a copy between GPUs, and of the largest collective.
+    pub peer_kib: u32,
     /// All host memory that a host check may use. By default it follows the size of the machine.
     pub host_mib: Option<u32>,
     /// Multiplies the time that each measurement takes.
@@ -51,8 +55,15 @@ pub struct Sizes {
 
 impl Default for Sizes {
     fn default() -> Self {
-        let skinny_depths = vec![19_712, 171_712];
-        Self { gemm: 8192, skinny_depths, bandwidth_mib: 4096, copy_mib: 256, host_mib: None, time_scale: 1.0 }
+        Self {
+            gemm: 8192,
+            skinny_depths: vec![19_712, 171_712],
+            bandwidth_mib: 4096,
+            copy_mib: 256,
+            peer_kib: 1 << 20,
+            host_mib: None,
+            time_scale: 1.0,
+        }
     }
 }
 
@@ -85,6 +96,7 @@ pub struct Profile {
     pub versions: BTreeMap<String, Accepted>,
     pub layout: Vec<Group>,
     pub nccl: Option<nccl::Recipe>,
+    pub software: Software,
 
     /// Folders whose disks are tested.
     pub disks: Vec<PathBuf>,
@@ -174,6 +186,14 @@ impl Profile {
         let (sha512, table) = (sha512(clean.as_bytes()), parse(file, bytes)?);
         let mut profile = Self { file: file.to_owned(), sha512, table, is_agreed: true, ..parse(file, bytes)? };
         profile.check_hardware().map_err(|problem| profile.error(problem))?;
+        if profile
+            .software
+            .plugin_sha512
+            .as_ref()
+            .is_some_and(|digest| hex::decode_to_slice(digest, &mut [0; 64]).is_err())
+        {
+            return Err(profile.error("software.plugin_sha512 must be 128 hexadecimal digits".into()));
+        }
         if profile.name.is_empty() {
             profile.name = Path::new(file).file_stem().unwrap_or_default().to_string_lossy().into_owned();
         }
@@ -182,6 +202,7 @@ impl Profile {
             ("sizes.gemm".into(), sizes.gemm.into(), 1.0, 65_536.0),
             ("sizes.bandwidth_mib".into(), sizes.bandwidth_mib.into(), 1.0, 65_536.0),
             ("sizes.copy_mib".into(), sizes.copy_mib.into(), 1.0, 16_384.0),
+            ("sizes.peer_kib".into(), sizes.peer_kib.into(), 16.0, 16_777_216.0),
             ("sizes.host_mib".into(), sizes.host_mib.unwrap_or(1).into(), 1.0, 1e8),
             ("sizes.time_scale".into(), sizes.time_scale, 0.001, 1000.0),
             ("patience_seconds".into(), profile.patience_seconds.unwrap_or(1).into(), 1.0, 86_400.0),

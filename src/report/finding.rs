@@ -87,6 +87,8 @@ macro_rules! codes {
 
 const RETURN_GPU: &str = "Return this GPU, with this report.";
 const REWRITE: &str = "Correct the file, or replace it with what `qualify topology xml` writes.";
+const RESEAT_LINK: &str = "Have the GPUs at its ends, and any bridge between them, reseated. If it happens again, have the baseboard or the bridge replaced.";
+const OTHER_PLUGIN: &str = "Run `qualify bench plugin --own-plugin`. If that passes, replace the plugin or its libfabric; if not, have the NIC checked.";
 const POWER_CYCLE: &str = "Power-cycle the node and run again. If it happens again, return this GPU.";
 
 codes! {
@@ -119,6 +121,14 @@ codes! {
     WrongVersion "wrong-version" Fail "Have the agreed version installed.";
     Misplaced "misplaced" Fail "Have the card moved to its slot, and check the BIOS's NUMA settings.";
     PeerLinksDown "peer-links-down" Fail "Make sure that Fabric Manager runs, and power-cycle the node. If links stay down, have the GPU or the baseboard replaced.";
+    SlowLink "slow-link" Fail RESEAT_LINK;
+    PeerCopyError "peer-copy-error" Fail RESEAT_LINK;
+    PeerLinkErrors "peer-link-errors" Fail RESEAT_LINK;
+    CollectiveError "collective-error" Fail "If gpu.peers or net.plugin names a part, start there. If not, try another version of NCCL before blaming the links.";
+    PluginHung "plugin-hung" Fail OTHER_PLUGIN;
+    PluginCrashed "plugin-crashed" Fail OTHER_PLUGIN;
+    PluginLeaks "plugin-leaks" Fail OTHER_PLUGIN;
+    PluginCorrupts "plugin-corrupts" Fail OTHER_PLUGIN;
     PortDown "port-down" Fail "Have the cable, the transceivers and the switch port checked. If it is not cabled yet, pass --uncabled; if it never will be, list required_ports in a profile.";
     PortSlow "port-slow" Fail "Have the cable and the transceivers replaced, and check the switch port's speed.";
     PortErrors "port-errors" Fail "Have the fibre cleaned, and the cable and the transceivers reseated or replaced.";
@@ -149,6 +159,10 @@ codes! {
     TooLittleTested "too-little-tested" Incomplete "Free the GPU of other work, and of MPS or other limits, and run again.";
     RemapPending "remap-pending" Incomplete "Reset this GPU or reboot, so that the row is remapped, and run again.";
     XidUnexplained "xid-application" Incomplete "Programs cause this Xid as well as hardware. Make sure nothing else uses the GPU, and run again; if only this GPU repeats it, return it.";
+    NcclHung "nccl-hung" Incomplete "If gpu.peers names a part, start there. If not, try another version of NCCL, and check ACS and Fabric Manager.";
+    NcclFailed "nccl-failed" Incomplete "Check that this NCCL suits the driver, and that /dev/shm has room. `qualify bench nccl` honours NCCL_DEBUG and NCCL_DEBUG_FILE.";
+    PluginError "plugin-error" Incomplete OTHER_PLUGIN;
+    PluginBypassed "plugin-bypassed" Incomplete "Look in /etc/nccl.conf for settings that choose another network.";
     Uncabled "port-uncabled" Incomplete "Run again once the port is cabled.";
     NoSubnetManager "no-subnet-manager" Incomplete "Start a subnet manager, and run again. If other ports on the fabric are active, have the switch port checked.";
     Interrupted "interrupted" Incomplete "Run again, to the end.";
@@ -178,10 +192,16 @@ codes! {
     Governor "cpu-governor" Warn "Set the governor to performance.";
     UnevenHost "uneven-host" Warn "Run again on a quiet node. In a virtual machine or under a quota, other tenants can cause this.";
     NcclUnlisted "nccl-unlisted" Warn "Add the device to the file.";
+    PeerLinkReplays "peer-link-replays" Warn "Run again, and have this GPU reseated if the count keeps rising.";
+    NcclKnownHang "nccl-known-hang" Warn "Install another version of NCCL.";
+    PluginFragile "plugin-fragile" Warn "Update the plugin. Until then, give jobs a timeout of their own.";
+    PluginUnusable "plugin-unusable" Warn "If jobs are meant to use this plugin, check its libfabric and CUDA runtime. NCCL falls back to sockets in silence.";
+    HidingSetting "hiding-setting" Warn "Remove or correct the setting.";
     JournalAtRisk "journal-at-risk" Warn "Give --out a folder on a disk with free space.";
 
     NotCalibrated "not-calibrated" Info "For a tight limit, put floors from a known-good node into a profile.";
     Untested "untested" Info "None.";
+    Software "software" Info "None.";
     LogNote "log-note" Info "None.";
     XidNote "xid-note" Info "See the Xids before it.";
 }

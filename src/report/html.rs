@@ -4,7 +4,7 @@ use minijinja::value::Serde;
 use minijinja::{Environment, context};
 use serde::Serialize;
 
-use super::{CheckResult, Metric, Report, plot, span};
+use super::{CheckResult, Metric, Report, heat, plot, span};
 use crate::stats::rounded;
 
 /// The measurements of one check: a row for each metric and a column for each part.
@@ -40,14 +40,15 @@ fn distinct<T: PartialEq>(items: impl Iterator<Item = T>) -> Vec<T> {
 }
 
 fn tables(check: &CheckResult) -> Vec<Table<'_>> {
-    let mut parts = distinct(check.metrics.iter().map(|metric| metric.part.as_str()));
+    let mut parts =
+        distinct(check.metrics.iter().filter(|metric| metric.peer.is_none()).map(|metric| metric.part.as_str()));
     parts.sort_unstable();
     // No more fit across a printed page.
     parts.chunks(8).map(|parts| table(check, parts.to_vec())).collect()
 }
 
 fn table<'r>(check: &'r CheckResult, parts: Vec<&'r str>) -> Table<'r> {
-    let shown = || check.metrics.iter().filter(|metric| parts.contains(&metric.part.as_str()));
+    let shown = || check.metrics.iter().filter(|metric| metric.peer.is_none() && parts.contains(&metric.part.as_str()));
     let cell = |metric: &Metric| {
         let blamed = check
             .findings
@@ -74,6 +75,7 @@ pub fn render(report: &Report) -> Result<String, minijinja::Error> {
         report.causes().into_iter().map(|finding| (report.describe_part(&finding.part), finding)).collect();
     let tables: Vec<Table> = report.checks.iter().flat_map(tables).collect();
     let gpus: Vec<&str> = report.parts.iter().filter(|part| part.kind == "gpu").map(|part| part.id.as_str()).collect();
+    let atlases: Vec<_> = report.checks.iter().filter_map(|check| heat::atlas(check, &gpus)).collect();
     let mut environment = Environment::new();
     environment.add_filter("span", span);
     let page = context! {
@@ -85,6 +87,7 @@ pub fn render(report: &Report) -> Result<String, minijinja::Error> {
         stages => Serde(&report.stages),
         causes => Serde(causes),
         tables => Serde(tables),
+        atlases => Serde(atlases),
         gpus => Serde(gpus),
         charts => Serde(plot::charts(report)),
     };

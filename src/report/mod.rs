@@ -2,6 +2,7 @@
 
 mod finding;
 pub mod folder;
+mod heat;
 mod html;
 pub mod keys;
 mod plot;
@@ -118,6 +119,9 @@ pub struct Metric {
     pub value: f64,
     pub unit: String,
     pub part: String,
+    /// The other end, for a measurement between two parts.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub peer: Option<String>,
     pub keep: Keep,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub floor: Option<f64>,

@@ -38,7 +38,9 @@ pub enum Deadline {
 
 pub struct Assignment<'a> {
     pub order: Order,
-    pub uuid: Option<&'a str>,
+    /// The UUIDs of the GPUs that it sees.
+    pub gpus: Vec<&'a str>,
+    pub environment: &'a [(String, String)],
     pub module: &'a [u8],
     pub deadline: Deadline,
     /// Running workers with the same team share their barriers.
@@ -51,6 +53,8 @@ struct Worker {
     deadline: Deadline,
     due: Option<Instant>,
     at_barrier_since: Option<Instant>,
+    /// What it has brought to the barrier.
+    gift: Value,
     outcome: Option<Result<(), Failure>>,
     killed_at: Option<Instant>,
     drained: bool,
@@ -111,9 +115,9 @@ impl Crew {
     fn try_start(
         &mut self,
         id: WorkerId,
-        Assignment { order, uuid, module, deadline, team }: Assignment,
+        Assignment { order, gpus, environment, module, deadline, team }: Assignment,
     ) -> Result<(), String> {
-        let process = self.launcher.start(uuid)?;
+        let process = self.launcher.start(&gpus, environment)?;
         let mut socket = process.socket.try_clone().map_err(|error| error.to_string())?;
         let (sender, module) = (self.channel.0.clone(), module.to_vec());
         // Writing the order can block as well, so this thread does both.
@@ -138,6 +142,7 @@ impl Crew {
             deadline,
             due,
             at_barrier_since: None,
+            gift: Value::Null,
             outcome: None,
             killed_at: None,
             drained: false,
@@ -148,7 +153,7 @@ impl Crew {
 
     pub fn tell_to_go_on(&self, id: WorkerId) {
         if let Some(worker) = self.workers.get(&id) {
-            let _ = send(&worker.process.socket, &GoOn);
+            let _ = send(&worker.process.socket, &GoOn::default());
         }
     }
 
@@ -169,7 +174,7 @@ impl Crew {
                 }
                 self.ready.push_back(Event::Reading(id, reading));
             }
-            Ok(Some(Message::Barrier)) => worker.at_barrier_since = Some(Instant::now()),
+            Ok(Some(Message::Barrier(gift))) => (worker.at_barrier_since, worker.gift) = (Some(Instant::now()), gift),
             Ok(Some(Message::Ended(outcome))) => _ = worker.outcome.get_or_insert(outcome.map_err(Failure::Reported)),
             Err(error) if error.kind() == std::io::ErrorKind::InvalidData => {
                 worker.kill(Failure::Garbled(error.to_string()));
@@ -182,10 +187,16 @@ impl Crew {
     fn open_barriers(&mut self) {
         let working = self.workers.values().filter(|worker| worker.at_barrier_since.is_none());
         let held: Vec<&str> = working.map(|worker| worker.team).collect();
+        // Workers are started in the order of their ranks.
+        let mut gifts = BTreeMap::<&str, GoOn>::new();
         for worker in self.workers.values_mut().filter(|worker| !held.contains(&worker.team)) {
+            gifts.entry(worker.team).or_default().0.push(worker.gift.take());
+        }
+        for worker in self.workers.values_mut() {
+            let Some(gifts) = gifts.get(worker.team) else { continue };
             let waited = worker.at_barrier_since.take().map(|since| since.elapsed()).unwrap_or_default();
             worker.due = worker.due.map(|due| due + waited);
-            let _ = send(&worker.process.socket, &GoOn);
+            let _ = send(&worker.process.socket, gifts);
         }
     }
 

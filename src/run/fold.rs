@@ -42,7 +42,11 @@ pub struct Fold {
 impl Check {
     fn add(&mut self, judgement: &Judgement, stage: Option<&StageSpan>) {
         for metric in &judgement.metrics {
-            match self.metrics.iter_mut().find(|old| old.name == metric.name && old.part == metric.part) {
+            match self
+                .metrics
+                .iter_mut()
+                .find(|old| (&old.name, &old.part, &old.peer) == (&metric.name, &metric.part, &metric.peer))
+            {
                 None => self.metrics.push(metric.clone()),
                 Some(old) if metric.keep == Keep::Sum => old.value += metric.value,
                 Some(old) if (metric.value < old.value) == (metric.keep == Keep::Lowest) => *old = metric.clone(),
@@ -176,6 +180,8 @@ impl Fold {
         let part = |id: &String| {
             let (kind, place) = whole_part(id).split_once(':').unwrap_or((NODE, ""));
             let (kind, parent) = match (kind, whole_part(id) != id) {
+                ("gpu", true) if id.contains("/nvlink") => ("link", whole_part(id)),
+                ("plugin", true) => ("port", whole_part(id)),
                 ("gpu", true) => ("sm", whole_part(id)),
                 ("nic", true) => ("port", whole_part(id)),
                 ("cpu", _) => ("core", NODE),

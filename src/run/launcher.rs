@@ -106,8 +106,8 @@ impl Launcher {
         Self { program, library_path, inherited: std::env::vars_os().filter(|_| inherit).collect() }
     }
 
-    /// Starts a worker to which CUDA shows only the GPU with `uuid`.
-    pub fn start(&self, uuid: Option<&str>) -> Result<Process, String> {
+    /// Starts a worker to which CUDA shows only the GPUs with these UUIDs.
+    pub fn start(&self, gpus: &[&str], environment: &[(String, String)]) -> Result<Process, String> {
         let program = self.program.as_ref().map_err(Clone::clone)?;
         let start = || -> io::Result<Process> {
             let (socket, theirs) = UnixStream::pair()?;
@@ -118,7 +118,8 @@ impl Launcher {
                 .env_clear()
                 .envs(self.inherited.iter().cloned())
                 .env("LD_LIBRARY_PATH", &self.library_path)
-                .env("CUDA_VISIBLE_DEVICES", uuid.unwrap_or_default())
+                .env("CUDA_VISIBLE_DEVICES", gpus.join(","))
+                .envs(environment.iter().cloned())
                 // The driver would otherwise keep compiled PTX in the user's home.
                 .env("CUDA_CACHE_DISABLE", "1")
                 .stdin(OwnedFd::from(theirs))

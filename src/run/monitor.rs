@@ -69,6 +69,11 @@ impl Monitor {
         self.gpus.values_mut().filter(|gpu| gpu.part == part).for_each(|gpu| gpu.was_loaded = true);
     }
 
+    /// How many processes of ours may be on each GPU.
+    pub fn expect_processes(&mut self, count: usize) {
+        self.gpus.values_mut().for_each(|gpu| gpu.tracker.more_processes = count.saturating_sub(1));
+    }
+
     pub fn workers(&self) -> impl Iterator<Item = WorkerId> {
         self.gpus.keys().copied()
     }

@@ -19,6 +19,8 @@ pub struct Order {
     pub task: Task,
     /// Those nearest to the GPU.
     pub cpus: Vec<usize>,
+    /// The place of its own GPU among those that it sees.
+    pub ordinal: usize,
     pub rank: usize,
     pub ranks: usize,
     pub module_bytes: usize,
@@ -36,7 +38,9 @@ pub enum Task {
     Watch(PciAddress),
     Check {
         id: String,
-        settings: Settings,
+        settings: Box<Settings>,
+        /// Null, but for the member of a team.
+        role: serde_json::Value,
     },
     Shootout(shootout::Job),
     Selftest(selftest::Job),
@@ -45,13 +49,15 @@ pub enum Task {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Message {
     Reading(serde_json::Value),
-    Barrier,
+    /// With something for the others.
+    Barrier(serde_json::Value),
     Ended(gpu::Result<()>),
 }
 
-/// The supervisor's only word after the order: it opens a barrier, and ends a watch.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct GoOn;
+/// The supervisor's only word after the order: it ends a watch, and it opens a barrier with what each living worker
+/// brought to it, in the order of their ranks.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct GoOn(pub Vec<serde_json::Value>);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Listing {

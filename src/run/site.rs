@@ -12,12 +12,14 @@ use serde_json::Value;
 
 use super::crew::{Assignment, Crew, Deadline, Event, WorkerId};
 use super::launcher::Launcher;
+use super::outfit::Outfit;
 use super::protocol::{Listing, Order, Probe, Task};
 use super::{Error, Request, parts};
 use crate::checks::Judgement;
 use crate::checks::detect::{Sighting, Survey};
 use crate::checks::failure::Failure;
 use crate::checks::node::Facts;
+use crate::checks::team::Member;
 use crate::image::Payload;
 use crate::node::{Inventory, NcclFile, PciAddress, Root, Vendor};
 use crate::profile::{Models, Platforms, Profile};
@@ -45,6 +47,7 @@ pub struct Site {
     /// A module to load in place of the payload's.
     pub module: Option<Vec<u8>>,
     pub(super) libraries: BTreeSet<PathBuf>,
+    pub(super) outfit: Outfit,
     claims: Vec<File>,
 }
 
@@ -70,6 +73,7 @@ impl Site {
         }
         let patience = profile.patience_seconds.unwrap_or(PATIENCE_SECONDS);
         Ok(Self {
+            outfit: Outfit::default(),
             models: Models::load(&payload.topology)?,
             nccl_file: root.nccl_file(),
             uncabled: request.uncabled.clone(),
@@ -105,9 +109,24 @@ impl Site {
         &mut self,
         task: Task,
         gpu: Option<&Sighting>,
+        place: [usize; 2],
+        deadline: Deadline,
+    ) -> WorkerId {
+        let member = Member { gpu: gpu.map(|_| 0), ..Member::default() };
+        self.start_member(task, gpu.as_slice(), &member, place, deadline)
+    }
+
+    /// The member's GPU is one of `gpus`.
+    pub(super) fn start_member(
+        &mut self,
+        task: Task,
+        gpus: &[&Sighting],
+        member: &Member,
         [rank, ranks]: [usize; 2],
         deadline: Deadline,
     ) -> WorkerId {
+        let gpu = member.gpu.map(|index| gpus[index]);
+        let (seen, ordinal) = if member.sees_all { (gpus, member.gpu.unwrap_or(0)) } else { (gpu.as_slice(), 0) };
         let identity = gpu.and_then(Sighting::identity);
         let module =
             identity.and_then(|identity| self.module.as_deref().or(self.payload.cuda_module(identity.architecture)));
@@ -115,10 +134,12 @@ impl Site {
         let cpus = gpu.and_then(|gpu| gpu.bus.as_ref()).map(|bus| bus.local_cpus.clone()).unwrap_or_default();
         let team =
             if let Task::Check { id, .. } = &task { crate::checks::find(id).map_or("", |check| check.id) } else { "" };
-        let order = Order { supervisor: std::process::id(), task, cpus, rank, ranks, module_bytes: module.len() };
+        let order =
+            Order { supervisor: std::process::id(), task, cpus, ordinal, rank, ranks, module_bytes: module.len() };
         self.crew.start(Assignment {
             order,
-            uuid: identity.map(|identity| identity.uuid.as_str()),
+            gpus: seen.iter().filter_map(|gpu| gpu.identity()).map(|identity| identity.uuid.as_str()).collect(),
+            environment: &member.environment,
             module,
             deadline,
             team,

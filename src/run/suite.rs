@@ -65,6 +65,9 @@ pub struct Request {
     pub work_dir: Option<PathBuf>,
     /// Lets a profiler or a sanitizer reach the workers. Never set for a run that is signed.
     pub keeps_environment: bool,
+    /// For `bench`: our plugin even if there is another, and a libfabric provider in place of the usual one.
+    pub own_plugin: bool,
+    pub provider: Option<String>,
     pub plant: bool,
     pub seed: u64,
 }
@@ -80,7 +83,7 @@ pub struct Stage {
 
 impl Stage {
     pub fn seconds(&self, gpus: usize) -> f64 {
-        let runs = |check: &&&Check| gpus > 0 || check.needs == checks::Needs::Host;
+        let runs = |check: &&&Check| gpus > 0 || !check.needs.gpus();
         self.checks.iter().filter(runs).map(|check| (check.seconds)(&self.settings, gpus)).fold(0.0, f64::max)
     }
 }
@@ -106,6 +109,7 @@ impl Request {
             baselines: false,
             disks: self.profile.as_ref().map(|profile| profile.disks.clone()).unwrap_or_default(),
             work_dir: self.work_dir.clone(),
+            knobs: Default::default(),
             sizes,
         }
     }
@@ -119,13 +123,13 @@ impl Request {
         (self.only.is_empty() || listed(&self.only)) && !listed(&self.skip)
     }
 
-    fn measured(&self) -> impl Iterator<Item = &'static Check> {
+    pub(super) fn measured(&self) -> impl Iterator<Item = &'static Check> {
         MEASURED.iter().copied().filter(|check| self.in_suite(check) && self.selects(check.id))
     }
 
     /// Detection and the health watch come with any work on a GPU: the one finds it and the other protects it.
     pub fn involves_gpus(&self) -> bool {
-        self.measured().any(|check| check.needs == checks::Needs::EachGpu)
+        self.measured().any(|check| check.needs.gpus())
             || [detect::ID, health::ID].iter().any(|id| self.selects(id))
             || self.gpus.is_some()
     }

@@ -16,14 +16,17 @@ use super::journal::{self, Entry};
 use super::log::{Log, Progress};
 use super::monitor::Monitor;
 use super::record::{Recorder, Written, new_id};
+use super::shift::Shift;
 use super::site::{Site, TICK};
 use super::suite::SUITE_VERSION;
 use super::telemetry::Telemetry;
 use super::{Error, Request, Stage, Suite, Task, parts};
 use crate::checks::detect::{self, Sighting, Survey};
 use crate::checks::failure::Failure;
-use crate::checks::{Check, GPU_BURN, Judgement, Needs, Phase, Subject, health};
+use crate::checks::team::{Crewing, Lineup};
+use crate::checks::{Check, GPU_BURN, Judgement, Phase, Subject, health};
 use crate::image::sha512;
+use crate::net::Library;
 use crate::report::keys::{Signer, fingerprint};
 use crate::report::{Code, Finding, NODE, Named, Run};
 
@@ -72,18 +75,22 @@ impl<'r> Supervisor<'r> {
         part == NODE || self.monitor.watches(part) && !self.log.retired.contains(part)
     }
 
+    /// Those that may be loaded, and the others.
+    fn gpus(&self) -> (Vec<&'r Sighting>, Vec<&'r Sighting>) {
+        let all = self.survey.map_or(&[][..], |survey| &survey.gpus);
+        all.iter().partition(|gpu| gpu.properties().is_some() && self.may_load(&gpu.part()))
+    }
+
     /// The GPUs that `check` runs on, or `None` once for the host. Says what it has to leave out.
     fn targets(&mut self, check: &Check) -> Vec<Option<&'r Sighting>> {
-        let gpus = self.survey.map_or(&[][..], |survey| &survey.gpus);
-        let (able, unable): (Vec<&Sighting>, Vec<&Sighting>) =
-            gpus.iter().partition(|gpu| gpu.properties().is_some() && self.may_load(&gpu.part()));
-        let (targets, untested) = match check.needs {
+        let (able, unable) = self.gpus();
+        let (targets, untested) = match check.needs.gpus() {
             // The host's load would disturb the other run.
-            Needs::Host if self.survey.is_some_and(|survey| survey.another_run) => (Vec::new(), vec![NODE.to_owned()]),
-            Needs::Host => (vec![None], Vec::new()),
-            Needs::EachGpu if self.host_only => (Vec::new(), Vec::new()),
-            Needs::EachGpu if able.is_empty() => (Vec::new(), vec![NODE.to_owned()]),
-            Needs::EachGpu => (able.into_iter().map(Some).collect(), unable.iter().map(|gpu| gpu.part()).collect()),
+            false if self.survey.is_some_and(|survey| survey.another_run) => (Vec::new(), vec![NODE.to_owned()]),
+            false => (vec![None], Vec::new()),
+            true if self.host_only => (Vec::new(), Vec::new()),
+            true if able.is_empty() => (Vec::new(), vec![NODE.to_owned()]),
+            true => (able.into_iter().map(Some).collect(), unable.iter().map(|gpu| gpu.part()).collect()),
         };
         for part in untested {
             self.log.judged(
@@ -105,7 +112,11 @@ impl<'r> Supervisor<'r> {
                 let link = identity.and_then(|identity| health::expected_link(identity, &self.site.profile.gpu));
                 let subject = Subject { part: gpu.map_or(NODE.to_owned(), Sighting::part), link };
                 self.monitor.note_load(&subject.part);
-                let task = Task::Check { id: check.id.into(), settings: stage.settings.clone() };
+                let task = Task::Check {
+                    id: check.id.into(),
+                    settings: stage.settings.clone().into(),
+                    role: Default::default(),
+                };
                 jobs.insert(
                     self.site.start(task, gpu, [rank, targets.len()], deadline),
                     Job { check, gpu, subject, outcome: None },
@@ -115,32 +126,72 @@ impl<'r> Supervisor<'r> {
         jobs
     }
 
-    fn judge_reading(&self, job: &Job, reading: serde_json::Value, hot: bool) -> Judgement {
-        let garbled = |error: serde_json::Error| {
-            Failure::Garbled(error.to_string()).judge(job.check.id, &job.subject.part, false).into()
-        };
-        let mut judgement = (job.check.judge)(reading, &job.subject).unwrap_or_else(garbled);
-        let model = job.gpu.filter(|_| !self.request.is_resized()).map(|gpu| parts::model(gpu, &self.site.models));
+    fn judge_reading(
+        &self,
+        check: &Check,
+        subject: &Subject,
+        gpu: Option<&Sighting>,
+        reading: serde_json::Value,
+        hot: bool,
+    ) -> Judgement {
+        let mut judgement = check.judge_reading(reading, subject);
+        let model = gpu.filter(|_| !self.request.is_resized()).map(|gpu| parts::model(gpu, &self.site.models));
         for metric in &mut judgement.metrics {
             if hot && metric.least_share.is_some() {
                 metric.name += HOT;
             }
-            let agreed =
-                self.site.profile.floors.get(job.check.id).and_then(|floors| floors.get(&metric.name)).copied();
-            metric.floor = agreed.or(model.and_then(|model| model.floor(job.check.id, &metric.name))).or(metric.floor);
+            let agreed = self.site.profile.floors.get(check.id).and_then(|floors| floors.get(&metric.name)).copied();
+            metric.floor = agreed.or(model.and_then(|model| model.floor(check.id, &metric.name))).or(metric.floor);
         }
         judgement
     }
 
+    /// Returns whether there was any team. A team's failure retires no GPU, since it is seldom one GPU's doing.
+    fn run_teams(&mut self, check: &Check, crewing: &Crewing, stage: &Stage) -> bool {
+        if self.targets(check).is_empty() {
+            return false;
+        }
+        let gpus = self.gpus().0;
+        let Lineup { teams, known } = self.site.lineup(crewing, &stage.settings, &gpus);
+        self.log.judged(check.id, known);
+        for team in &teams {
+            self.monitor.expect_processes(team.members.len());
+            let mut shift = Shift::start(&mut self.site, check, &stage.settings, team, &gpus);
+            while !shift.is_over() {
+                let event = self.pump();
+                if let Some((reading, subject)) = shift.take(&mut self.site, event) {
+                    let judgement = self.judge_reading(check, subject, None, reading, false);
+                    self.log.judged(check.id, judgement);
+                }
+                if self.site.is_interrupted() || !shift.parts().all(|part| self.may_load(part)) {
+                    shift.stop(&mut self.site);
+                }
+            }
+            self.monitor.expect_processes(1);
+            if let Some(blame) = shift.blame(crewing) {
+                self.log.judged(check.id, blame);
+                if team.is_vital || self.site.is_interrupted() {
+                    break;
+                }
+            }
+        }
+        !teams.is_empty()
+    }
+
     /// Returns the checks that had something to run on.
     fn run_stage(&mut self, stage: &Stage) -> Vec<&'static str> {
+        if let [check] = stage.checks[..]
+            && let Some(crewing) = check.needs.crewing()
+        {
+            return self.run_teams(check, crewing, stage).then_some(check.id).into_iter().collect();
+        }
         let mut jobs = self.start_jobs(stage);
         self.monitor.at_peak =
             stage.settings.phase == Phase::Power && stage.checks.iter().any(|check| check.id == GPU_BURN.id);
         while jobs.values().any(|job| job.outcome.is_none()) {
             match self.pump() {
                 Some(Event::Reading(id, reading)) if let Some(job) = jobs.get(&id) => {
-                    let judgement = self.judge_reading(job, reading, stage.hot);
+                    let judgement = self.judge_reading(job.check, &job.subject, job.gpu, reading, stage.hot);
                     self.log.judged(job.check.id, judgement);
                 }
                 Some(Event::Ended(id, outcome)) if let Some(job) = jobs.get_mut(&id) => {
@@ -259,10 +310,11 @@ fn record_survey(log: &mut Log, request: &Request, site: &Site, survey: Option<&
         name: path.display().to_string(),
         sha512: std::fs::read(path).map(|bytes| sha512(&bytes)).unwrap_or_default(),
     };
+    let named = |library: &Library| Named { name: library.place.clone(), sha512: library.sha512.clone() };
     log.recorder.record(Entry::Survey {
         parts,
         inventory: Box::new(site.inventory.clone()),
-        libraries: site.libraries.iter().map(digest).collect(),
+        libraries: site.libraries.iter().map(digest).chain(site.outfit.stack.libraries().map(named)).collect(),
         planned_seconds,
     });
     let Some(survey) = survey.filter(|_| !site.is_interrupted()) else { return };
@@ -283,6 +335,7 @@ pub fn run(
 ) -> Result<Written, Error> {
     request.validate()?;
     let mut site = Site::open(request)?;
+    site.equip(request)?;
     for (signal, flag) in [(SIGINT, site.signal.clone()), (SIGTERM, site.signal.clone()), (SIGHUP, Arc::default())] {
         signal_hook::flag::register_usize(signal, flag, signal as usize).expect("these signals can be caught");
     }

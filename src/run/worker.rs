@@ -32,9 +32,9 @@ impl Link for Line {
         send(&self.socket, &Message::Reading(reading)).map_err(|_| cut_off())
     }
 
-    fn barrier(&self) -> Result<()> {
-        send(&self.socket, &Message::Barrier).map_err(|_| cut_off())?;
-        self.replies.recv().map(drop).map_err(|_| cut_off())
+    fn meet(&self, gift: serde_json::Value) -> Result<Vec<serde_json::Value>> {
+        send(&self.socket, &Message::Barrier(gift)).map_err(|_| cut_off())?;
+        self.replies.recv().map(|GoOn(gifts)| gifts).map_err(|_| cut_off())
     }
 }
 
@@ -92,10 +92,10 @@ fn carry_out(task: &Task, line: &Line, context: &Context) -> Result<()> {
             context.report(&Probe { properties, libraries: driver_libraries() })
         }
         Task::Watch(pci) => watch(pci, line, context),
-        Task::Check { id, settings } => {
+        Task::Check { id, settings, role } => {
             let check =
                 checks::find(id).ok_or_else(|| Error::new(Cause::Tool, format!("the worker has no check {id}")))?;
-            (check.measure)(settings, context)
+            (check.measure)(settings, &Context { role, ..*context })
         }
         Task::Shootout(job) => shootout::measure(job, context),
         Task::Selftest(job) => selftest::measure(job, context),
@@ -123,8 +123,8 @@ pub fn serve() -> io::Result<()> {
         while receive(&mut reader).is_ok_and(|reply| reply.is_some_and(|reply| sender.send(reply).is_ok())) {}
     });
     let line = Line { socket, replies };
-    let open = || Ok(Box::new(Cuda::open(&module)?) as Box<dyn Device>);
-    let outcome =
-        carry_out(&order.task, &line, &Context { link: &line, open: &open, rank: order.rank, ranks: order.ranks });
+    let open = || Ok(Box::new(Cuda::open(order.ordinal, &module)?) as Box<dyn Device>);
+    let context = Context { link: &line, open: &open, rank: order.rank, ranks: order.ranks, role: &Default::default() };
+    let outcome = carry_out(&order.task, &line, &context);
     send(&line.socket, &Message::Ended(outcome))
 }

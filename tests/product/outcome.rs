@@ -62,6 +62,12 @@ pub fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().unwrap().iter()
 }
 
+/// From a check of a report, or from what `bench` prints.
+#[track_caller]
+pub fn value_of(check: &Value, metric: &str) -> f64 {
+    items(&check["metrics"]).find(|found| found["name"] == metric).expect(metric)["value"].as_f64().unwrap()
+}
+
 fn text(value: &Value) -> &str {
     value.as_str().unwrap()
 }
@@ -101,6 +107,12 @@ impl Report {
     fn named(&self, counts: fn(&&Value) -> bool) -> Vec<String> {
         let name = |finding: &Value| format!("{} {}", text(&finding["code"]), text(&finding["part"]));
         Vec::from_iter(BTreeSet::from_iter(self.findings().filter(counts).map(name)))
+    }
+
+    /// The value of the first metric of this name.
+    #[track_caller]
+    pub fn value(&self, check: &str, metric: &str) -> f64 {
+        value_of(self.check(check), metric)
     }
 
     /// The parts that have this metric.

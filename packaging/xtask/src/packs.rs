@@ -59,7 +59,8 @@ pub fn gather(pack: &str, staging: &Path) -> Result<PathBuf> {
                 .with_context(|| format!("{} has no {library}", package.name))?;
         }
         let places = ["info/licenses", "share/licenses"].map(|place| package.folder.join(place));
-        let licences = places.iter().find(|place| place.is_dir()).context(format!("{} has no licence", package.name))?;
+        let licences =
+            places.iter().find(|place| place.is_dir()).context(format!("{} has no licence", package.name))?;
         std::os::unix::fs::symlink(licences, folder.join("licences").join(&package.name))?;
     }
     Ok(folder)

@@ -50,7 +50,8 @@ impl Connection {
     /// An error if what is outstanding cannot come to pass. `more` counts the sends that are yet to be made.
     pub fn check(&self, more: u64) -> Result<()> {
         let is_spent = |count: u64| if self.is_sender { count < self.messages + more } else { count <= self.messages };
-        let closed = self.final_count.is_some_and(is_spent).then(|| Cause::Remote.error("it has closed the connection"));
+        let closed =
+            self.final_count.is_some_and(is_spent).then(|| Cause::Remote.error("it has closed the connection"));
         closed.or_else(|| self.failure.clone()).map_or(Ok(()), |error| Err(error.within(&self.label)))
     }
 }
@@ -67,7 +68,8 @@ impl Port {
         let (id, known) = (self.new_connection_id(), self.open()?.meet(peer, name)?);
         (known.connections, known.silence) = (known.connections + 1, Duration::ZERO);
         let (label, is_sender) = (known.label.clone(), remote.is_none());
-        self.connections.insert(id, Connection { peer, label, remote, is_sender, is_counted: true, ..Default::default() });
+        self.connections
+            .insert(id, Connection { peer, label, remote, is_sender, is_counted: true, ..Default::default() });
         Ok(id)
     }
 
@@ -169,7 +171,9 @@ impl Port {
     }
 
     fn answer(&mut self, call: &Control) {
-        let Ok(id) = self.add_connection(call.from_endpoint, &bytemuck::cast(call.body), Some(call.from)) else { return };
+        let Ok(id) = self.add_connection(call.from_endpoint, &bytemuck::cast(call.body), Some(call.from)) else {
+            return;
+        };
         let kind = match self.listeners.get_mut(&call.to) {
             Some(listener) => {
                 listener.backlog.push_back(id);

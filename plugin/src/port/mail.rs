@@ -92,7 +92,16 @@ impl Line {
                 let label: Arc<str> = format!("peer {}", self.endpoint.describe(name)).into();
                 let address = self.endpoint.resolve(name).map_err(|error| error.within(&label))?;
                 let (silence, outbox) = Default::default();
-                new.insert(Peer { address, label, connections: 0, ahead: 0, silence, outbox, sending: 0, refused: None })
+                new.insert(Peer {
+                    address,
+                    label,
+                    connections: 0,
+                    ahead: 0,
+                    silence,
+                    outbox,
+                    sending: 0,
+                    refused: None,
+                })
             }
         })
     }

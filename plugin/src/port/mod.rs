@@ -40,10 +40,21 @@ pub struct Terms {
 /// What an operation on the endpoint is for.
 #[derive(Clone, Copy)]
 enum Work {
-    MailIn { slot: usize },
-    MailOut { slot: usize, peer: u64 },
+    MailIn {
+        slot: usize,
+    },
+    MailOut {
+        slot: usize,
+        peer: u64,
+    },
     /// One buffer of a request.
-    Data { connection: Id, region: Id, request: Id, index: usize, is_receive: bool },
+    Data {
+        connection: Id,
+        region: Id,
+        request: Id,
+        index: usize,
+        is_receive: bool,
+    },
     /// Takes in a message that nobody is left to receive.
     Discard,
 }
@@ -104,7 +115,8 @@ impl Port {
     /// Tags have room for few bits of it, so these ids come round again.
     fn new_connection_id(&mut self) -> Id {
         loop {
-            self.last_connection = self.last_connection & !CONNECTION_MASK | (self.last_connection + 1) & CONNECTION_MASK;
+            self.last_connection =
+                self.last_connection & !CONNECTION_MASK | (self.last_connection + 1) & CONNECTION_MASK;
             if !self.connections.contains_key(&self.last_connection) {
                 return self.last_connection;
             }

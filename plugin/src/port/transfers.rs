@@ -56,7 +56,8 @@ impl Port {
 
     pub fn register_as(&mut self, connection: Id, place: [usize; 2], memory: Memory, readable: bool) -> Result<Id> {
         let id = self.new_id();
-        let domain = self.connections.get(&connection).and(self.domain.as_ref()).ok_or_else(|| unknown("connection"))?;
+        let domain =
+            self.connections.get(&connection).and(self.domain.as_ref()).ok_or_else(|| unknown("connection"))?;
         if memory != Memory::Host && !self.offer.has_gpu_memory {
             return Err(Cause::Argument.error("it cannot reach GPU memory, which must be staged through the host"));
         }

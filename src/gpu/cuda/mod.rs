@@ -4,6 +4,7 @@
 pub mod cublaslt;
 
 use std::ffi::{CStr, CString, c_int, c_void};
+use std::os::fd::{FromRawFd, OwnedFd};
 use std::ptr::null_mut;
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
@@ -57,6 +58,7 @@ fn text(buffer: &[u8]) -> String {
 }
 
 pub struct Cuda {
+    device: sys::CUdevice,
     properties: Properties,
     most_shared_bytes: u32,
     module: sys::CUmodule,
@@ -64,9 +66,9 @@ pub struct Cuda {
 }
 
 impl Cuda {
-    /// Opens the one GPU that this process can see, and loads `module`, a cubin or PTX text.
+    /// Opens GPU number `ordinal` of those that this process can see, and loads `module`, a cubin or PTX text.
     /// The context lasts as long as the process.
-    pub fn open(module: &[u8]) -> Result<Self> {
+    pub fn open(ordinal: usize, module: &[u8]) -> Result<Self> {
         // SAFETY: loading the driver's library runs only its own initialisers.
         if !unsafe { sys::is_culib_present() } {
             return Err(Error::new(Cause::DriverMissing, "libcuda.so.1 was not found"));
@@ -79,7 +81,7 @@ impl Cuda {
             return Err(Error::new(Cause::DriverMismatch, message));
         }
         call!(cuInit(0))?;
-        call!(cuDeviceGet(&mut device, 0))?;
+        call!(cuDeviceGet(&mut device, ordinal as c_int))?;
         call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
         call!(cuCtxSetCurrent(context))?;
 
@@ -109,7 +111,7 @@ impl Cuda {
             call!(cuStreamCreate(stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
         }
         let most_shared_bytes = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
-        Ok(Self { properties, most_shared_bytes, module, streams })
+        Ok(Self { device, properties, most_shared_bytes, module, streams })
     }
 
     fn stream(&self, stream: Stream) -> sys::CUstream {
@@ -239,6 +241,13 @@ impl Device for Cuda {
         self.streams.iter().try_for_each(|&stream| call!(cuStreamSynchronize(stream)))
     }
 
+    fn is_idle(&self) -> Result<bool> {
+        match status!(cuStreamQuery(self.stream(Stream::Main))) {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            status => checked("cuStreamQuery", status).map(|()| true),
+        }
+    }
+
     fn read(&self, address: u64, to: &mut [u8]) -> Result<()> {
         call!(cuMemcpyDtoH_v2(to.as_mut_ptr().cast(), address, to.len()))
     }
@@ -269,5 +278,55 @@ impl Device for Cuda {
 
     fn native_stream(&self) -> usize {
         self.stream(Stream::Main) as usize
+    }
+
+    fn begin_graph(&self) -> Result<()> {
+        // NCCL's own threads go on calling the driver meanwhile.
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+        call!(cuStreamBeginCapture_v2(self.stream(Stream::Main), mode))
+    }
+
+    fn end_graph(&self) -> Result<usize> {
+        let (mut recorded, mut ready) = (null_mut(), null_mut());
+        call!(cuStreamEndCapture(self.stream(Stream::Main), &mut recorded))?;
+        let made = call!(cuGraphInstantiateWithFlags(&mut ready, recorded, 0));
+        status!(cuGraphDestroy(recorded));
+        made.map(|()| ready as usize)
+    }
+
+    fn launch_graph(&self, graph: usize) -> Result<()> {
+        call!(cuGraphLaunch(graph as sys::CUgraphExec, self.stream(Stream::Main)))
+    }
+
+    fn release_graph(&self, graph: usize) {
+        status!(cuGraphExecDestroy(graph as sys::CUgraphExec));
+    }
+
+    fn can_reach(&self, gpu: usize) -> Result<bool> {
+        let (mut peer, mut can) = (0, 0);
+        call!(cuDeviceGet(&mut peer, gpu as c_int))?;
+        Ok(peer == self.device || call!(cuDeviceCanAccessPeer(&mut can, self.device, peer)).map(|()| can != 0)?)
+    }
+
+    fn share(&self, address: u64) -> Result<Vec<u8>> {
+        let mut token = sys::CUipcMemHandle { reserved: [0; 64] };
+        call!(cuIpcGetMemHandle(&mut token, address)).map(|()| bytemuck::bytes_of(&token.reserved).into())
+    }
+
+    fn map_shared(&self, token: &[u8]) -> Result<u64> {
+        let reserved = bytemuck::try_pod_read_unaligned(token).map_err(|_| Error::new(Cause::Tool, "a bad token"))?;
+        let (mut address, flags) = (0, sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32);
+        call!(cuIpcOpenMemHandle_v2(&mut address, sys::CUipcMemHandle { reserved }, flags)).map(|()| address)
+    }
+
+    fn unmap_shared(&self, address: u64) {
+        status!(cuIpcCloseMemHandle(address));
+    }
+
+    fn export_dma_buf(&self, address: u64, bytes: u64) -> Option<OwnedFd> {
+        let (mut descriptor, kind) = (-1, sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD);
+        call!(cuMemGetHandleForAddressRange((&raw mut descriptor).cast(), address, bytes as usize, kind, 0)).ok()?;
+        // SAFETY: the driver has just opened it for the caller.
+        Some(unsafe { OwnedFd::from_raw_fd(descriptor) })
     }
 }

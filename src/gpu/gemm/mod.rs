@@ -160,6 +160,18 @@ impl<'d> Gemm<'d> {
         }
     }
 
+    /// Queues the clearing of the records that a batch will fill.
+    pub fn clear(&self, slot: usize, launches: u32) -> Result<()> {
+        if self.checked { self.records.clear(slot, launches) } else { Ok(()) }
+    }
+
+    /// Queues launch number `launch` of a batch.
+    pub fn launch(&mut self, slot: usize, launch: u32) -> Result<()> {
+        self.args.records = if self.checked { self.records.address(slot, launch) } else { 0 };
+        self.args.rotation = (self.args.rotation + 1) % self.blocks;
+        self.device.run(&self.kernel, self.blocks, &self.args)
+    }
+
     pub fn is_clean(&self) -> bool {
         self.audit.is_clean()
     }
@@ -211,15 +223,8 @@ impl Load for Gemm<'_> {
     }
 
     fn enqueue(&mut self, slot: usize, launches: u32) -> Result<()> {
-        if self.checked {
-            self.records.clear(slot, launches)?;
-        }
-        for launch in 0..launches {
-            self.args.records = if self.checked { self.records.address(slot, launch) } else { 0 };
-            self.args.rotation = (self.args.rotation + 1) % self.blocks;
-            self.device.run(&self.kernel, self.blocks, &self.args)?;
-        }
-        Ok(())
+        self.clear(slot, launches)?;
+        (0..launches).try_for_each(|launch| self.launch(slot, launch))
     }
 
     fn collect(&mut self, slot: usize, launches: u32) -> Result<()> {

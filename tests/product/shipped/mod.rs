@@ -1,6 +1,7 @@
 //! Tests of dist/qualify, unmodified. `cargo xtask test` builds it and runs them.
 
 mod burn_in;
+mod collectives;
 mod commands;
 mod detection;
 mod endings;
@@ -8,4 +9,6 @@ mod facts;
 mod faults;
 mod image;
 mod node;
+mod peers;
+mod plugin;
 mod reports;

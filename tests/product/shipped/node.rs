@@ -13,8 +13,7 @@ use serde_json::{Value, json};
 use crate::outcome::{Outcome, names_in, run};
 
 pub const IMAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/dist/qualify");
-const SIZES: &str =
-    "[sizes]\ngemm = 64\nskinny_depths = []\nbandwidth_mib = 1\ncopy_mib = 1\nhost_mib = 4\ntime_scale = 0.05\n";
+const SIZES: &str = "[sizes]\ngemm = 64\nskinny_depths = []\nbandwidth_mib = 1\ncopy_mib = 1\npeer_kib = 32\nhost_mib = 4\ntime_scale = 0.05\n";
 
 pub fn pci(index: usize) -> String {
     format!("0000:{:02x}:00.0", 0x1b + 0x10 * index)
@@ -99,6 +98,11 @@ impl Node {
     pub fn bind(&self, index: usize, driver: &str) {
         let _ = fs::remove_file(self.device(index).join("driver"));
         symlink(format!("../../drivers/{driver}"), self.device(index).join("driver")).unwrap();
+    }
+
+    /// Makes the stand-in one more of the node's libraries.
+    pub fn install(&self, name: &str) {
+        symlink("libcuda.so", self.path("lib").join(name)).unwrap();
     }
 
     pub fn profile(&self, lines: &str) {

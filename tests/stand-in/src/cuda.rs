@@ -1,36 +1,51 @@
 //! The part of the CUDA driver API that qualify uses. Device memory is host memory, and all work is done at once.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char, c_void};
-use std::sync::{LazyLock, Mutex};
+use std::sync::{LazyLock, Mutex, OnceLock};
 
+use crate::abi::GemmArgs;
 use crate::kernels::{self, Kernel, SHARED_BYTES, SMS};
 use crate::node::{self, Gpu, Node};
-use crate::{exports, put, put_text};
+use crate::{exports, peers, put, put_text};
 
 const OUT_OF_MEMORY: u32 = 2;
 const NO_DEVICE: u32 = 100;
 const NOT_FOUND: u32 = 500;
 const LAUNCH_FAILED: u32 = 719;
 
-static NODE: LazyLock<Node> = LazyLock::new(node::read);
-static GPU: LazyLock<Option<Gpu>> = LazyLock::new(|| {
-    let visible = std::env::var("CUDA_VISIBLE_DEVICES").ok()?;
-    NODE.gpus.iter().find(|gpu| gpu.uuid() == visible && !gpu.not_in_cuda).cloned()
-});
-static ALLOCATIONS: Mutex<BTreeMap<u64, u64>> = Mutex::new(BTreeMap::new());
+pub static NODE: LazyLock<Node> = LazyLock::new(node::read);
+static GPU: OnceLock<&Gpu> = OnceLock::new();
+pub static ALLOCATIONS: Mutex<BTreeMap<u64, u64>> = Mutex::new(BTreeMap::new());
+
+type Graph = Vec<Box<dyn Fn() -> u32>>;
 
 thread_local! {
     /// Seconds that this thread's work would have taken. Speeds do not depend on how busy the test machine is.
     static CLOCK: Cell<f64> = const { Cell::new(0.0) };
+    static RECORDING: RefCell<Option<Graph>> = const { RefCell::new(None) };
 }
 
-fn gpu() -> &'static Gpu {
-    GPU.as_ref().expect("a call after cuInit")
+pub fn visible() -> Vec<&'static Gpu> {
+    let listed = std::env::var("CUDA_VISIBLE_DEVICES").unwrap_or_default();
+    listed.split(',').filter_map(|uuid| NODE.gpus.iter().find(|gpu| gpu.uuid() == uuid && !gpu.not_in_cuda)).collect()
 }
 
-fn spend(seconds: f64) -> u32 {
+pub fn gpu() -> &'static Gpu {
+    GPU.get().expect("a context")
+}
+
+/// Does it now, unless a graph is being recorded.
+pub fn queue(work: impl Fn() -> u32 + 'static) -> u32 {
+    if RECORDING.with_borrow(Option::is_none) {
+        return work();
+    }
+    RECORDING.with_borrow_mut(|graph| graph.as_mut().unwrap().push(Box::new(work)));
+    0
+}
+
+pub fn spend(seconds: f64) -> u32 {
     CLOCK.set(CLOCK.get() + seconds * (1.0 + gpu().slower));
     0
 }
@@ -50,10 +65,10 @@ struct Launch {
 
 exports! {
     fn cuDriverGetVersion(version: *mut i32) { put(version, 13_000) }
-    fn cuInit(_: u32) { if GPU.is_none() { NO_DEVICE } else { NODE.cuda_status } }
+    fn cuInit(_: u32) { if visible().is_empty() { NO_DEVICE } else { NODE.cuda_status } }
     fn cuGetErrorName(_: u32, name: *mut *const c_char) { put(name, c"CUDA_ERROR_OF_THE_STAND_IN".as_ptr()) }
-    fn cuDeviceGet(device: *mut i32, _: i32) { put(device, 0) }
-    fn cuDevicePrimaryCtxRetain(context: *mut usize, _: i32) { put(context, 1) }
+    fn cuDeviceGet(device: *mut i32, ordinal: i32) { put(device, ordinal) }
+    fn cuDevicePrimaryCtxRetain(context: *mut usize, device: u32) { put(context, std::ptr::from_ref(*GPU.get_or_init(|| visible()[device as usize])) as usize) }
     fn cuCtxSetCurrent(_: usize) { 0 }
     fn cuDeviceGetName(name: *mut u8, _: i32, _: i32) { put_text(name, "Stand-in GPU") }
     fn cuDeviceGetPCIBusId(address: *mut u8, _: i32, _: i32) { put_text(address, &gpu().pci.to_uppercase()) }
@@ -73,7 +88,9 @@ exports! {
         if bytes > free_bytes() {
             return OUT_OF_MEMORY;
         }
-        cuMemHostAlloc(address, bytes, 0);
+        // In pages of its own, so that it can be shared.
+        let pages = libc::mmap(std::ptr::null_mut(), bytes as usize, 3, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0);
+        put(address, libc::memset(pages, 0xa5, bytes as usize) as u64);
         ALLOCATIONS.lock().unwrap().insert(*address, bytes);
         0
     }
@@ -82,17 +99,16 @@ exports! {
         put(address, libc::memset(libc::malloc(bytes as usize), 0xa5, bytes as usize) as u64)
     }
     fn cuMemFree_v2(address: u64) {
-        ALLOCATIONS.lock().unwrap().remove(&address).expect("an allocation");
-        cuMemFreeHost(address)
+        libc::munmap(address as _, ALLOCATIONS.lock().unwrap().remove(&address).expect("an allocation") as usize) as u32
     }
     fn cuMemFreeHost(address: u64) { libc::free(address as *mut c_void); 0 }
     fn cuMemsetD8Async(address: *mut u8, value: u8, bytes: usize, _: usize) { address.write_bytes(value, bytes); 0 }
     fn cuMemcpyDtoH_v2(to: *mut u8, from: *const u8, bytes: usize) { to.copy_from(from, bytes); spend(gpu().read_delay) }
     fn cuMemcpyHtoDAsync_v2(to: *mut u8, from: *const u8, bytes: usize, _: usize) { to.copy_from(from, bytes); 0 }
     fn cuMemcpyAsync(to: *mut u8, from: *const u8, bytes: usize, _: usize) {
-        to.copy_from(from, bytes);
+        let seconds = peers::copy(to as u64, from as u64, bytes as u64);
         *to.add(bytes / 2) ^= u8::from(gpu().bad_copies);
-        spend(bytes as f64 / 1e9)
+        spend(seconds)
     }
 
     fn cuModuleLoadData(module: *mut usize, image: *const [u8; 4]) {
@@ -109,7 +125,7 @@ exports! {
     fn cuFuncSetAttribute(_: usize, _: u32, _: i32) { 0 }
     fn cuOccupancyMaxActiveClusters(clusters: *mut u32, kernel: &Kernel, _: usize) { put(clusters, SMS / kernel.geometry.cluster) }
     fn cuTensorMapEncodeTiled(map: *mut u64, _: u32, _: u32, address: u64) { put(map, address) }
-    fn cuLaunchKernelEx(launch: &Launch, kernel: &Kernel, parameters: *const *const u8, _: usize) {
+    fn cuLaunchKernelEx(launch: &Launch, kernel: &'static Kernel, parameters: *const *const u8, _: usize) {
         let (gpu, named) = (gpu(), |start: &Option<String>| start.as_ref().is_some_and(|start| kernel.name.starts_with(start)));
         assert_eq!(launch.block, [kernel.geometry.threads, 1, 1]);
         assert!(launch.grid[0] > 0 && launch.shared_bytes <= SHARED_BYTES);
@@ -122,12 +138,23 @@ exports! {
         match (named(&gpu.faults_in), named(&gpu.skips)) {
             (true, _) => LAUNCH_FAILED,
             (_, true) => spend(0.005),
+            _ if kernel.name.starts_with("gemm") => {
+                let (blocks, args) = (launch.grid[0], (*parameters).cast::<GemmArgs>().read_unaligned());
+                queue(move || spend(kernel.run(gpu, blocks, (&raw const args).cast())))
+            }
             _ => spend(kernel.run(gpu, launch.grid[0], *parameters)),
         }
     }
 
     fn cuStreamCreate(stream: *mut usize, _: u32) { put(stream, 1) }
     fn cuStreamSynchronize(_: usize) { 0 }
+    fn cuStreamQuery(_: usize) { 0 }
+    fn cuStreamBeginCapture_v2(_: usize, _: u32) { RECORDING.set(Some(Vec::new())); 0 }
+    fn cuStreamEndCapture(_: usize, graph: *mut *mut Graph) { put(graph, Box::into_raw(Box::new(RECORDING.take().unwrap()))) }
+    fn cuGraphInstantiateWithFlags(ready: *mut usize, graph: usize, _: u64) { put(ready, graph) }
+    fn cuGraphDestroy(_: usize) { 0 }
+    fn cuGraphLaunch(graph: &Graph, _: usize) { graph.iter().fold(0, |status, work| status | work()) }
+    fn cuGraphExecDestroy(graph: *mut Graph) { drop(Box::from_raw(graph)); 0 }
     fn cuEventCreate(event: *mut *mut f64, _: u32) { put(event, Box::into_raw(Box::new(0.0))) }
     fn cuEventRecord(event: *mut f64, _: usize) { put(event, CLOCK.get()) }
     fn cuEventSynchronize(_: usize) { 0 }

@@ -3,8 +3,8 @@
 use std::sync::LazyLock;
 
 use crate::abi::*;
-use crate::gemm;
 use crate::node::Gpu;
+use crate::{gemm, peers};
 
 pub const SMS: u32 = 4;
 pub const SHARED_BYTES: u32 = 16 << 10;
@@ -33,7 +33,7 @@ static KERNELS: LazyLock<Vec<Kernel>> = LazyLock::new(|| {
         typed("gemm_wgmma_", &TYPES[2..], wgmma),
         typed("", &memory, Geometry { tile_columns: PIECE_BYTES, ..plain }),
         typed("", &["exercise_units"], Geometry { threads: UNIT_THREADS, shared_bytes: ANY, ..plain }),
-        typed("", &["count"], plain),
+        typed("", &["count", "peer_copy", "peer_sum", "terms_write", "terms_check"], plain),
     ];
     groups.into_iter().flatten().collect()
 });
@@ -122,6 +122,9 @@ impl Kernel {
                 ("memory", "write") => return sweep(gpu, read(args), blocks, false, true),
                 ("memory", "check") => return sweep(gpu, read(args), blocks, true, false),
                 ("memory_check", "write") => return sweep(gpu, read(args), blocks, true, true),
+                ("peer", "copy") => return peers::copy_lanes(read(args)),
+                ("peer", _) => peers::sum(read(args)),
+                ("terms", _) => peers::terms(read(args), element == "check"),
                 (_, "copy") => {
                     let CopyArgs { to, from, bytes } = read(args);
                     at::<u8>(to, bytes as usize).copy_from_slice(at(from, bytes as usize));

@@ -1,4 +1,4 @@
-//! Stands in for `libcuda` and `libnvidia-ml` in tests. It does each kernel's work on the CPU, keeps a virtual
+//! Stands in for `libcuda`, `libnvidia-ml`, `libnccl` and a network plugin in tests. It does each kernel's work on the CPU, keeps a virtual
 //! clock, and has whatever faults the `node.json` beside it describes.
 //!
 //! The exported functions have the contracts of the driver's own.
@@ -12,8 +12,14 @@ mod answers;
 mod cuda;
 mod gemm;
 mod kernels;
+mod nccl;
+#[allow(dead_code)]
+#[path = "../../../src/net/abi.rs"]
+mod net;
 mod node;
 mod nvml;
+mod peers;
+mod plugin;
 
 /// Exports C functions that return a status.
 macro_rules! exports {

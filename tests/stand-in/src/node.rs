@@ -1,7 +1,7 @@
 //! The node that a test has described.
 
 use std::ffi::CStr;
-use std::path::Path;
+use std::path::PathBuf;
 
 use serde::Deserialize;
 
@@ -13,6 +13,10 @@ pub struct Node {
     pub cuda_status: u32,
     pub no_events: bool,
     pub memory_kib: u64,
+    pub nccl_version: Option<u32>,
+    /// The file that the stand-in plugin passes its calls to, and one of the faults in plugin.rs.
+    pub real_plugin: String,
+    pub plugin_fault: String,
     pub gpus: Vec<Gpu>,
 }
 
@@ -29,6 +33,13 @@ pub struct Gpu {
     pub celsius: Option<u32>,
     pub link_width: Option<u32>,
     pub nvlinks_down: u32,
+    /// The PCI address of a GPU to which the link is slow, or corrupts.
+    pub slow_link_to: Option<String>,
+    pub bad_link_to: Option<String>,
+    /// An NVLink that counts errors, and slows all traffic of this GPU.
+    pub noisy_link: Option<u32>,
+    /// Gets a wrong bit from NCCL's reduce-scatter.
+    pub wrong_in_nccl: bool,
     pub corrected: u64,
     pub uncorrectable: u64,
     pub xid: Option<u64>,
@@ -58,13 +69,23 @@ impl Gpu {
     }
 }
 
-/// Read anew each time, so that a test can change the node during a run.
-pub fn read() -> Node {
+/// That of this library.
+pub fn folder() -> PathBuf {
     let library = unsafe {
         let mut info: libc::Dl_info = std::mem::zeroed();
         libc::dladdr(read as *const libc::c_void, &mut info);
         CStr::from_ptr(info.dli_fname).to_str().expect("a UTF-8 path")
     };
-    let text = std::fs::read(Path::new(library).with_file_name("node.json")).expect("node.json beside the library");
+    // From a pack it is loaded out of memory.
+    if library.starts_with("/proc/") {
+        std::env::var("LD_LIBRARY_PATH").unwrap().into()
+    } else {
+        PathBuf::from(library).with_file_name("")
+    }
+}
+
+/// Read anew each time, so that a test can change the node during a run.
+pub fn read() -> Node {
+    let text = std::fs::read(folder().join("node.json")).expect("node.json beside the library");
     serde_json::from_slice(&text).expect("a valid node.json")
 }

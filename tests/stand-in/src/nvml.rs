@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, c_char};
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use nvml_wrapper_sys::bindings::{
     nvmlEccSramErrorStatus_t, nvmlEventData_t, nvmlMemory_v2_t, nvmlPciInfo_t, nvmlProcessInfo_t,
@@ -19,6 +20,8 @@ const WRONG_VERSION: u32 = 25;
 
 /// The device whose events are wanted, and the Xid that was last delivered for it.
 static EVENTS: Mutex<(usize, Option<u64>)> = Mutex::new((0, None));
+
+static CRC_ERRORS: AtomicU64 = AtomicU64::new(0);
 
 fn listed() -> Vec<(usize, Gpu)> {
     (1..).zip(node::read().gpus).filter(|(_, gpu)| !gpu.not_in_nvml).collect()
@@ -49,7 +52,7 @@ numbers! {
     nvmlDeviceGetPowerUsage() |_| 693_000;
     nvmlDeviceGetTemperatureThreshold(_threshold) |_| 92;
     nvmlDeviceGetTemperature(_sensor) |gpu| gpu.celsius.unwrap_or(61);
-    nvmlDeviceGetNvLinkState(link) |gpu| u32::from(link + gpu.nvlinks_down < 18);
+    nvmlDeviceGetNvLinkRemoteDeviceType(_link) |_| 2;
     nvmlDeviceGetClockInfo(clock) |_| if clock == 1 { 1410 } else { 2619 };
 }
 
@@ -87,6 +90,14 @@ exports! {
             Some(_) if *count == 0 => put(count, 1) | INSUFFICIENT_SIZE,
             Some(id) => put(count, 1) | put(&raw mut (*processes).pid, id),
         })
+    }
+
+    fn nvmlDeviceGetNvLinkState(handle: usize, link: u32, out: *mut u32) {
+        if link < 18 { with(handle, |gpu| put(out, (link + gpu.nvlinks_down < 18).into())) } else { NOT_SUPPORTED }
+    }
+    fn nvmlDeviceGetNvLinkErrorCounter(handle: usize, link: u32, counter: u32, count: *mut u64) {
+        let growth = |gpu: Gpu| if gpu.noisy_link == Some(link) && counter == 2 { CRC_ERRORS.fetch_add(500, Ordering::Relaxed) } else { 0 };
+        with(handle, |gpu| put(count, 3 + growth(gpu)))
     }
 
     fn nvmlDeviceGetEccMode(handle: usize, current: *mut u32, pending: *mut u32) { with(handle, |_| put(current, 1) | put(pending, 1)) }

@@ -1,0 +1,141 @@
+//! Distributed inference, after SuperBench's: each layer is two GEMMs and then an all-reduce of the size of their
+//! output. As there, no kernel reads another's result. Here each result is checked, between the steps.
+
+use std::time::Instant;
+
+use serde::{Deserialize, Serialize};
+
+use super::Reading;
+use super::session::Session;
+use crate::checks::Settings;
+use crate::gpu::abi::random;
+use crate::gpu::gemm::{DataType, Gemm, Inputs, Problem, Shape};
+use crate::gpu::nccl::{Call, Collective};
+use crate::gpu::terms::{Element, Terms};
+use crate::gpu::timing::Load;
+use crate::gpu::{Cause, Error, Place, Result};
+
+const PERCENTILES: [f64; 5] = [50.0, 90.0, 95.0, 99.0, 99.9];
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Model {
+    pub data_type: DataType,
+    pub batch: u32,
+    pub input: u32,
+    pub hidden: u32,
+    pub layers: u32,
+    pub steps: u32,
+    pub warm_up_steps: u32,
+    pub graph: bool,
+}
+
+impl Model {
+    pub fn of(settings: &Settings) -> Self {
+        let (side, steps) = (settings.sizes.gemm.min(1024), settings.seconds(200.0, 2000.0).ceil() as u32);
+        let (batch, input, hidden) = (side.min(64), side, side);
+        let usual =
+            Self { data_type: DataType::Fp16, batch, input, hidden, layers: 1, steps, warm_up_steps: 5, graph: true };
+        settings.knobs.model.clone().unwrap_or(usual)
+    }
+
+    /// That of the GEMM's output.
+    fn element(&self) -> Element {
+        match self.data_type {
+            DataType::Fp64 => Element::Fp64,
+            DataType::Fp32 | DataType::Tf32 => Element::Fp32,
+            DataType::Fp16 => Element::Fp16,
+            DataType::Bf16 | DataType::E4m3 | DataType::E5m2 => Element::Bf16,
+            DataType::Int8 => Element::Int32,
+        }
+    }
+
+    fn reduced_bytes(&self) -> u64 {
+        (u64::from(self.input) * u64::from(self.batch)).next_multiple_of(512) * self.element().bytes()
+    }
+
+    /// The all-reduces that it makes, and their bytes, with each GEMM counted as a hundredth of its work in bytes.
+    pub fn extent(&self) -> (f64, f64) {
+        let calls = f64::from(self.layers) * (f64::from(self.steps) + f64::from(self.warm_up_steps) + 1.0);
+        (calls, calls * self.reduced_bytes() as f64 * (1.0 + f64::from(self.hidden) / 5000.0))
+    }
+}
+
+/// The mean and the percentiles, each the nearest sample.
+fn summary(mut times: Vec<f64>) -> Vec<f64> {
+    times.sort_by(f64::total_cmp);
+    let nearest = |percent: f64| times[(percent / 100.0 * (times.len() - 1) as f64).round_ties_even() as usize];
+    [times.iter().sum::<f64>() / times.len() as f64].into_iter().chain(PERCENTILES.map(nearest)).collect()
+}
+
+/// Returns the least that must have gone from rank to rank, in bytes.
+pub fn run(session: &Session, model: &Model, settings: &Settings) -> Result<u64> {
+    let (nccl, device, data_type) = (&session.nccl, session.nccl.device, model.data_type);
+    let prepare = |n, k| {
+        let problem = Problem {
+            data_type,
+            shape: Shape { m: model.batch, n, k, batch: 1 },
+            inputs: Inputs::Uniform,
+            seed: settings.seed,
+        };
+        let lacks =
+            || Error::new(Cause::Environment, format!("this GPU has no {data_type} GEMM, or not for so many layers"));
+        Gemm::new(device, problem, None, settings.fault(session.context))?
+            .filter(|gemm| gemm.most_launches() >= model.layers)
+            .ok_or_else(lacks)
+    };
+    let mut gemms = [prepare(model.hidden, model.input)?, prepare(model.input, model.hidden)?];
+    let (element, bytes, layers) = (model.element(), model.reduced_bytes(), model.layers);
+    let memory = device.buffer(u64::from(layers) * bytes, Place::Device)?;
+    let enqueue = |gemms: &mut [Gemm; 2]| {
+        (0..layers).try_for_each(|layer| {
+            gemms.iter_mut().try_for_each(|gemm| gemm.launch(0, layer))?;
+            let place = memory.region().part(layer as usize, bytes).address;
+            nccl.enqueue(Call {
+                collective: Collective::AllReduce,
+                element,
+                from: place,
+                to: place,
+                count: bytes / element.bytes(),
+            })
+        })
+    };
+
+    let (spare, mut recorded, mut times) = (device.zeroed::<u32>()?, None, Vec::new());
+    for step in 0..=u64::from(model.warm_up_steps) + u64::from(model.steps) {
+        let terms = Terms::to_sum(element, random(settings.seed, step), nccl.ranks);
+        session.scribe.write(memory.region(), terms, 0, nccl.rank)?;
+        gemms.iter().try_for_each(|gemm| gemm.clear(0, layers))?;
+        // The checking takes each rank a different time, which must not count as waiting in the next step.
+        nccl.enqueue(Call::starter(spare.address))?;
+        nccl.finish()?;
+        let started = Instant::now();
+        recorded.as_ref().map_or_else(|| enqueue(&mut gemms), crate::gpu::Graph::launch)?;
+        nccl.finish()?;
+        times.extend((step > model.warm_up_steps.into()).then(|| 1e3 * started.elapsed().as_secs_f64()));
+        gemms.iter_mut().try_for_each(|gemm| gemm.collect(0, layers))?;
+        session.scribe.check(memory.region(), terms, 0, 0..nccl.ranks)?;
+        // NCCL has connected by now.
+        if model.graph && step == 0 {
+            recorded = Some(device.record(|| enqueue(&mut gemms))?);
+        }
+    }
+
+    gemms.iter_mut().try_for_each(|gemm| session.context.report(&Reading::Proof(Box::new(gemm.prove()?))))?;
+    session.settle("The all-reduce")?;
+    let all = session.context.exchange(&summary(times))?;
+    let names = ["step_mean".to_owned()].into_iter().chain(PERCENTILES.map(|percent| format!("step_p{percent}")));
+    let slowest = names.enumerate().map(|(index, name)| (name, all.iter().map(|own| own[index]).fold(0.0, f64::max)));
+    session.announce(&Reading::Steps(slowest.collect()))?;
+    Ok(u64::from(model.steps) * memory.bytes * (nccl.ranks as u64 - 1))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn percentiles_are_the_nearest_samples() {
+        assert_eq!(
+            super::summary((0..=1000).rev().map(f64::from).collect()),
+            [500.0, 500.0, 900.0, 950.0, 990.0, 999.0]
+        );
+    }
+}

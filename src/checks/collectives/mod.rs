@@ -1,0 +1,237 @@
+//! NCCL's collectives: over the node's own links, forced through a network plugin, and between layers of GEMMs.
+
+mod inference;
+mod session;
+mod sweep;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+pub use inference::Model;
+pub use sweep::{Case, Sweep};
+
+use super::answers::{describe_integrity, judge_proof};
+use super::failure::Failure;
+use super::team::{self, Crewing, Fall, Lineup, Member, Stock, Team, environment};
+use super::{Check, Judgement, Needs, Subject, names, plugin};
+use crate::gpu::Cause;
+use crate::gpu::gemm::Proof;
+use crate::gpu::tally::Integrity;
+use crate::gpu::timing::Rate;
+use crate::net::Library;
+use crate::profile::KnownHang;
+use crate::report::{Code, Finding, Keep, NODE};
+
+const CREWING: Crewing =
+    Crewing { needs_gpus: true, uses_nccl: true, uses_plugin: false, form: |_| Lineup::default(), blame };
+/// NCCL's start, on eight GPUs.
+const START_SECONDS: f64 = 6.0;
+
+pub const ON_NODE: Check = Check {
+    id: "gpu.nccl",
+    about: "NCCL's six collectives over the node's own links, with every result checked",
+    needs: Needs::Teams(Crewing { form: |stock| form(stock, Work::Sweep(Sweep::on_node(stock)), false), ..CREWING }),
+    seconds: |settings, gpus| if gpus < 2 { 0.0 } else { START_SECONDS + settings.seconds(2.0, 6.0) },
+    rates: |settings| sweep::rates(&sweep::cases_on_node(settings)),
+    measure: session::measure,
+    judge,
+};
+
+pub const INFERENCE: Check = Check {
+    id: "gpu.dist-inference",
+    about: "steps of two GEMMs and an all-reduce on all GPUs, all checked, with the percentiles of their time",
+    needs: Needs::Teams(Crewing {
+        form: |stock| form(stock, Work::Infer(Model::of(stock.settings)), false),
+        ..CREWING
+    }),
+    seconds: |_, gpus| if gpus < 2 { 0.0 } else { START_SECONDS + 1.0 },
+    rates: |_| names([]),
+    ..ON_NODE
+};
+
+pub const THROUGH_PLUGIN: Check = Check {
+    id: "net.collectives",
+    about: "NCCL's six collectives, forced through the network plugin on loopback",
+    needs: Needs::Teams(Crewing {
+        uses_plugin: true,
+        form: |stock| form(stock, Work::Sweep(Sweep::through_plugin(stock.settings)), true),
+        ..CREWING
+    }),
+    seconds: |settings, _| START_SECONDS + settings.seconds(0.5, 2.0),
+    ..INFERENCE
+};
+
+#[derive(Serialize, Deserialize)]
+enum Work {
+    Sweep(Sweep),
+    Infer(Model),
+}
+
+#[derive(Serialize, Deserialize)]
+struct Role {
+    nccl: Library,
+    /// If the traffic is to go through it.
+    plugin: Option<Library>,
+    /// The other software that a hang may be due to.
+    beside: String,
+    hangs: Vec<KnownHang>,
+    work: Work,
+}
+
+/// All but `Proof` come from rank 0 alone.
+#[derive(Serialize, Deserialize)]
+enum Reading {
+    /// Comes before NCCL is started.
+    Loaded {
+        version: String,
+        place: String,
+        hang: Option<KnownHang>,
+    },
+    /// The mean over the ranks, and the bytes and the factor that turn it into bandwidths.
+    Timed {
+        name: String,
+        seconds: f64,
+        bytes: u64,
+        bus_factor: f64,
+    },
+    Wrong {
+        name: String,
+        gpus: Vec<String>,
+        integrity: Integrity,
+    },
+    /// Milliseconds by name.
+    Steps(Vec<(String, f64)>),
+    Proof(Box<Proof>),
+    /// What our plugin counted in all ranks, and the least that the collectives must have moved.
+    Counted {
+        sent: u64,
+        received: u64,
+        least: u64,
+    },
+}
+
+fn members(stock: &Stock, ranks: usize, plugin: Option<&Library>) -> Vec<Member> {
+    let gpus = stock.gpus.len();
+    let mut shared = environment([
+        ("NCCL_SOCKET_IFNAME", "=lo"),
+        ("NCCL_SOCKET_FAMILY", "AF_INET"),
+        ("NCCL_IB_DISABLE", "1"),
+        ("NCCL_RAS_ENABLE", "0"),
+        ("NCCL_OOB_NET_ENABLE", "0"),
+        ("NCCL_MNNVL_ENABLE", "0"),
+    ]);
+    shared.extend(match plugin {
+        Some(_) => plugin::confinement(stock.provider),
+        None => environment([("NCCL_NET", "Socket"), ("NCCL_NET_PLUGIN", "none"), ("NCCL_TUNER_PLUGIN", "none")]),
+    });
+    // Ranks on one GPU run in turns, so more blocks would only make more connections.
+    shared.extend(environment([("NCCL_MAX_CTAS", "2")]).into_iter().filter(|_| ranks > gpus));
+    let topology = stock.variables.iter().find(|[name, ..]| name == "NCCL_TOPO_FILE");
+    shared.extend(topology.map(|[name, value, _]| (name.clone(), value.clone())));
+
+    // A rank that seems to be on a host of its own uses the network, and may share its GPU.
+    let are_apart = plugin.is_some() || ranks > gpus;
+    let member = |rank: usize| {
+        let host = are_apart.then(|| ("NCCL_HOSTID".to_owned(), format!("qualify-{rank}")));
+        let environment = shared.iter().cloned().chain(host).collect();
+        Member { gpu: Some(rank % gpus), sees_all: !are_apart, environment, is_expendable: false }
+    };
+    (0..ranks).map(member).collect()
+}
+
+fn form(stock: &Stock, work: Work, through_plugin: bool) -> Lineup {
+    let (mut lineup, gpus, wanted) = (Lineup::default(), stock.gpus.len(), stock.settings.knobs.ranks);
+    let ranks = wanted.unwrap_or(if through_plugin { gpus.max(2) } else { gpus });
+    let plugin = stock.stack.plugin.as_ref().filter(|_| through_plugin);
+    let Some(nccl) = &stock.stack.nccl else {
+        let message = "NCCL is neither on the node nor in the image. Name its folder in LD_LIBRARY_PATH, or add it with \
+                       `image add nccl=DIR`.";
+        lineup.known.find(if stock.agreed.require_nccl { Code::CouldNotRun } else { Code::Untested }, NODE, message);
+        return lineup;
+    };
+    if through_plugin && plugin.is_none() {
+        lineup.known.find(Code::Untested, NODE, plugin::MISSING);
+    } else if ranks > 1 || wanted.is_some() {
+        let driver = format!("driver {}", stock.driver.unwrap_or("unknown"));
+        let beside = plugin.map_or(driver.clone(), |plugin| format!("{driver}, {}", plugin.place));
+        let seconds = START_SECONDS + work.most_seconds(ranks > gpus || through_plugin);
+        let role = Role { nccl: nccl.clone(), plugin: plugin.cloned(), beside, hangs: stock.hangs.into(), work };
+        lineup.teams.push(Team {
+            seconds,
+            members: members(stock, ranks, plugin),
+            role: team::role(&role),
+            is_vital: true,
+        });
+    }
+    lineup
+}
+
+impl Work {
+    /// Over PCIe, or with `is_slow` over loopback and on a shared GPU.
+    fn most_seconds(&self, is_slow: bool) -> f64 {
+        let (each_call, gigabytes_per_second) = if is_slow { (0.05, 0.1) } else { (0.001, 5.0) };
+        let (calls, bytes) = match self {
+            Self::Sweep(sweep) => sweep.extent(),
+            Self::Infer(model) => model.extent(),
+        };
+        calls * each_call + bytes / 1e9 / gigabytes_per_second
+    }
+}
+
+/// NCCL, the driver and the links all have a hand in a failure, so none is held against the hardware alone.
+fn blame(fall: &Fall) -> Judgement {
+    let version = match fall.first_reading.map(Reading::deserialize) {
+        Some(Ok(Reading::Loaded { version, .. })) => version,
+        _ => "of unknown version".into(),
+    };
+    let beside = Role::deserialize(fall.role).map(|role| format!("{}; {}", role.nccl.place, role.beside));
+    let software = format!("NCCL {version} ({})", beside.unwrap_or_default());
+    let found = |code| Finding::new(code, NODE, format!("With {software}, on {}, {}.", fall.part, fall.failure));
+    Judgement::from(match fall.failure {
+        Failure::Hung { .. } => found(Code::NcclHung),
+        Failure::Died { .. } => found(Code::NcclFailed),
+        Failure::Reported(error) if [Cause::Environment, Cause::Fault].contains(&error.cause) => {
+            found(Code::NcclFailed)
+        }
+        other => other.judge(&format!("the work of {software}"), fall.part, false),
+    })
+}
+
+fn judge(reading: Value, subject: &Subject) -> serde_json::Result<Judgement> {
+    let mut out = Judgement::default();
+    match serde_json::from_value(reading)? {
+        Reading::Loaded { version, place, hang } => {
+            out.find(Code::Software, NODE, format!("NCCL {version} ran, from {place}."));
+            if let Some(KnownHang { problem, source, .. }) = hang {
+                out.find(Code::NcclKnownHang, NODE, format!("NCCL {version} is known to hang. {problem} ({source})."));
+            }
+        }
+        Reading::Timed { name, seconds, bytes, bus_factor } => {
+            out.metric(NODE, &format!("{name}_time"), 1e6 * seconds, "µs", Keep::Highest);
+            for (suffix, factor) in [("algbw", 1.0), ("busbw", bus_factor)] {
+                let rate = Rate { value: factor * bytes as f64 / 1e9 / seconds, samples: Vec::new() };
+                out.rate(NODE, &format!("{name}_{suffix}"), rate, "GB/s");
+            }
+        }
+        Reading::Wrong { name, gpus, integrity } => {
+            let message =
+                format!("{name} gave wrong results on {}. {}", gpus.join(", "), describe_integrity(&integrity));
+            out.find(Code::CollectiveError, NODE, message);
+        }
+        Reading::Steps(times) => {
+            times.iter().for_each(|(name, time)| _ = out.metric(NODE, name, *time, "ms", Keep::Highest))
+        }
+        Reading::Proof(proof) => judge_proof(&proof, &subject.part, &mut out),
+        Reading::Counted { sent, received, least } => {
+            out.metric(NODE, "plugin_sent", sent as f64, "bytes", Keep::Sum);
+            out.metric(NODE, "plugin_received", received as f64, "bytes", Keep::Sum);
+            if sent.min(received) < least {
+                let message = format!(
+                    "The plugin sent {sent} bytes and received {received}, and the collectives need {least} or more."
+                );
+                out.find(Code::PluginBypassed, NODE, message);
+            }
+        }
+    }
+    Ok(out)
+}

@@ -1,0 +1,75 @@
+//! One rank's life: loads NCCL and the plugin, joins the others, and works.
+
+use super::{Reading, Role, Work, inference, sweep};
+use crate::checks::{Context, Settings};
+use crate::gpu::nccl::{Communicator, Nccl};
+use crate::gpu::tally::Integrity;
+use crate::gpu::terms::Scribe;
+use crate::gpu::{Cause, Error, Result};
+use crate::net::Library;
+use crate::net::plugin::{self, Plugin};
+
+pub struct Session<'d> {
+    pub context: &'d Context<'d>,
+    pub nccl: Communicator<'d>,
+    pub scribe: Scribe<'d>,
+}
+
+impl Session<'_> {
+    pub fn announce(&self, reading: &Reading) -> Result<()> {
+        if self.context.rank == 0 { self.context.report(reading) } else { Ok(()) }
+    }
+
+    /// Reports the ranks whose checks have found anything since the last call.
+    pub fn settle(&self, name: &str) -> Result<()> {
+        let own = (format!("gpu:{}", self.nccl.device.properties().pci), self.scribe.tally.take()?);
+        let wrong = self.context.exchange(&own)?.into_iter().filter(|(_, found)| !found.is_clean());
+        let (gpus, found): (Vec<String>, Vec<Integrity>) = wrong.unzip();
+        let wrong = |integrity| self.announce(&Reading::Wrong { name: name.into(), gpus, integrity });
+        found.into_iter().next().map_or(Ok(()), wrong)
+    }
+}
+
+/// Loads the plugin, and has NCCL use it or fail.
+#[allow(unsafe_code)]
+fn impose(plugin: &Library) -> Result<&'static libloading::Library> {
+    let loaded = plugin.load()?;
+    let (network, ..) = Plugin::identify(loaded, None)
+        .map_err(|cause| Error::new(Cause::Environment, format!("{}: {cause}", plugin.place)))?;
+    let path = plugin.paths.last().map(|path| path.display().to_string()).unwrap_or_default();
+    // Old versions of NCCL take only the middle of a name, and the loader knows the library by its name now.
+    let middle = plugin.name.strip_prefix("libnccl-net-").and_then(|rest| rest.strip_suffix(".so"));
+    for (name, value) in [("NCCL_NET", network.as_str()), ("NCCL_NET_PLUGIN", middle.unwrap_or(&path))] {
+        // SAFETY: the worker's only other thread reads its socket, and neither CUDA nor NCCL has been started.
+        unsafe { std::env::set_var(name, value) };
+    }
+    Ok(loaded)
+}
+
+pub fn measure(settings: &Settings, context: &Context) -> Result<()> {
+    let role: Role = context.role()?;
+    // First, so that a libstdc++ that comes with it is the one that is used.
+    let library = Nccl(role.nccl.load()?);
+    let (plugin, version) = (role.plugin.as_ref().map(impose).transpose()?, library.version()?);
+    if context.rank == 0 {
+        let hang = role.hangs.into_iter().find(|hang| hang.versions.contains(&version));
+        context.report(&Reading::Loaded { version, place: role.nccl.place, hang })?;
+    }
+    let device = &*(context.open)()?;
+    let id = context.exchange(&(context.rank == 0).then(|| library.unique_id()).transpose()?)?.swap_remove(0);
+    let nccl = library.join(device, &id.unwrap_or_default(), context.rank, context.ranks)?;
+    let mut session = Session { context, nccl, scribe: Scribe::new(device)? };
+    let least = match &role.work {
+        Work::Sweep(sweep) => sweep::run(&mut session, sweep, settings)?,
+        Work::Infer(model) => inference::run(&session, model, settings)?,
+    };
+
+    // A rank's last message may leave after its own kernel has ended.
+    context.link.barrier()?;
+    if let Some(counters) = plugin.and_then(plugin::counters) {
+        let all = context.exchange(&[counters.sent_bytes, counters.received_bytes])?;
+        let [sent, received] = [0, 1].map(|way| all.iter().map(|counts| counts[way]).sum());
+        session.announce(&Reading::Counted { sent, received, least })?;
+    }
+    session.nccl.close()
+}

@@ -1,0 +1,146 @@
+//! Traffic between the GPUs of a node, with nothing but the driver.
+
+mod judge;
+mod measure;
+
+use serde::{Deserialize, Serialize};
+
+use super::team::{Crewing, Lineup, Member, Stock, Team};
+use super::{Check, Needs, Settings, names};
+use crate::gpu::abi::MOST_PEERS;
+use crate::gpu::nvml::PeerLink;
+use crate::gpu::tally::Integrity;
+use crate::gpu::timing::Rate;
+use crate::node::PciAddress;
+use crate::report::{Code, NODE};
+
+pub const CHECK: Check = Check {
+    id: "gpu.peers",
+    about: "checked copies between every pair of GPUs and among all, an all-reduce, and NVLink's counters",
+    needs: Needs::Teams(Crewing {
+        needs_gpus: true,
+        uses_nccl: false,
+        uses_plugin: false,
+        form,
+        blame: |fall| fall.failure.judge(CHECK_ID, fall.part, false).into(),
+    }),
+    seconds,
+    rates: |_| {
+        let totals = names(["one_to_all", "all_to_one", "all_to_all", "all_reduce_algbw", "all_reduce_busbw"]);
+        Transfer::all().flat_map(|transfer| [false, true].map(|both| transfer.name(both))).chain(totals).collect()
+    },
+    measure: measure::measure,
+    judge: |reading, _| serde_json::from_value(reading).map(|matrix| judge::judge(&matrix)),
+};
+
+const CHECK_ID: &str = "gpu.peers";
+
+/// A way for one GPU to move data between itself and a peer.
+#[derive(Clone, Copy)]
+struct Transfer {
+    writes: bool,
+    by_kernel: bool,
+}
+
+impl Transfer {
+    fn all() -> impl Iterator<Item = Self> {
+        [false, true].into_iter().flat_map(|by_kernel| [false, true].map(|writes| Self { writes, by_kernel }))
+    }
+
+    fn name(self, both_ways: bool) -> String {
+        let (ways, engine) = (if both_ways { "_duplex" } else { "" }, if self.by_kernel { "_kernel" } else { "" });
+        format!("{}{ways}{engine}", if self.writes { "write" } else { "read" })
+    }
+}
+
+/// One GPU. Its links' counters are those of the check's own time.
+#[derive(Clone, Serialize, Deserialize)]
+struct Station {
+    pci: PciAddress,
+    /// Whether it can map the memory of each rank.
+    reaches: Vec<bool>,
+    links: Vec<PeerLink>,
+}
+
+/// A speed in GB/s. One of a pair has both its ranks, and the first made the copy. One of all GPUs has none.
+#[derive(Serialize, Deserialize)]
+struct Speed {
+    name: String,
+    ranks: Vec<usize>,
+    rate: Rate,
+}
+
+/// Data that went from one rank to another, and did not arrive whole.
+#[derive(Clone, Serialize, Deserialize)]
+struct Damage {
+    from: usize,
+    to: usize,
+    integrity: Integrity,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Matrix {
+    stations: Vec<Station>,
+    speeds: Vec<Speed>,
+    damage: Vec<Damage>,
+    /// Of the first rank that got a wrong sum.
+    wrong_sum: Option<Integrity>,
+    /// The copies were long enough for a floor to apply.
+    is_full_size: bool,
+}
+
+fn samples(settings: &Settings) -> usize {
+    if settings.quick { 3 } else { 5 }
+}
+
+fn seconds(settings: &Settings, gpus: usize) -> f64 {
+    if gpus < 2 { 0.0 } else { 2.0 + 0.12 * (gpus * samples(settings)) as f64 }
+}
+
+fn form(stock: &Stock) -> Lineup {
+    let (gpus, mut lineup) = (stock.gpus.len().min(MOST_PEERS), Lineup::default());
+    let ranks = stock.settings.knobs.ranks.unwrap_or(gpus);
+    if gpus < stock.gpus.len() {
+        lineup.known.find(Code::TooLittleTested, NODE, format!("Only the first {gpus} GPUs were tested together."));
+    }
+    if ranks > 1 {
+        let members = (0..ranks).map(|rank| Member { gpu: Some(rank % gpus), sees_all: true, ..Member::default() });
+        let role = super::team::role(&Vec::from_iter((0..ranks).map(|rank| rank % gpus)));
+        lineup.teams.push(Team {
+            seconds: seconds(stock.settings, ranks),
+            members: members.collect(),
+            role,
+            is_vital: true,
+        });
+    }
+    lineup
+}
+
+/// A tournament: in each round every rank has at most one peer, and over all rounds it meets each once.
+fn rounds(ranks: usize) -> Vec<Vec<[usize; 2]>> {
+    // The circle method. With an odd number, whoever would meet the extra player rests.
+    let circle = ranks.next_multiple_of(2).saturating_sub(1);
+    let round = |first: usize| {
+        let across = (1..=circle / 2).map(move |step| [(first + step) % circle, (first + circle - step) % circle]);
+        across.chain((circle < ranks).then_some([first, circle])).collect()
+    };
+    (0..circle).map(round).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn every_pair_meets_once_and_nobody_twice_in_a_round() {
+        for ranks in 2..=17_usize {
+            let rounds = rounds(ranks);
+            assert_eq!(rounds.len(), ranks - 1 + ranks % 2);
+            assert!(rounds.iter().all(|round| BTreeSet::from_iter(round.concat()).len() == ranks / 2 * 2));
+            let pairs = BTreeSet::from_iter(rounds.concat().into_iter().map(|[a, b]| [a.min(b), a.max(b)]));
+            assert_eq!(pairs.len(), ranks * (ranks - 1) / 2);
+        }
+    }
+}

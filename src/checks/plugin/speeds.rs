@@ -1,0 +1,73 @@
+//! A plugin's bandwidth and latency between two processes. Every message is checked, outside the time.
+
+use std::time::Instant;
+
+use super::Observation;
+use super::trials::{Bench, room_for};
+use crate::gpu::timing::Rate;
+use crate::net::channel::Letter;
+use crate::net::plugin::Result;
+use crate::stats::median;
+
+/// Of one pass, in which each message has a place of its own.
+const PASS_BYTES: usize = 64 << 20;
+const PASS_MESSAGES: std::ops::RangeInclusive<usize> = 8..=512;
+/// The size that `fi_pingpong` starts at.
+const PING_BYTES: usize = 64;
+const PINGS: usize = 200;
+
+/// Takes samples until both ranks have spent the time, and returns all but the first, which warms up.
+fn sample(bench: &Bench, mut take: impl FnMut(u64) -> Result<f64>) -> Result<Vec<f64>> {
+    let (seconds, mut samples, started) =
+        (bench.role.trials.seconds / bench.plugin.nics.len() as f64, Vec::new(), Instant::now());
+    while samples.len() < 2 || bench.context.exchange(&(started.elapsed().as_secs_f64() < seconds))?[0] {
+        samples.push(take(bench.seed.wrapping_add(samples.len() as u64))?);
+    }
+    Ok(samples.split_off(1))
+}
+
+fn bandwidth(bench: &Bench, nic: usize, bytes: usize) -> Result<Rate> {
+    let count = (PASS_BYTES / bytes).clamp(*PASS_MESSAGES.start(), *PASS_MESSAGES.end());
+    let letters = Letter::row(vec![(bytes, bytes); count]);
+    let mut channel = bench.join(nic, 0, room_for(&letters))?;
+    let samples = sample(bench, |seed| {
+        channel.fill(&letters, seed)?;
+        bench.context.link.barrier()?;
+        let seconds = channel.carry(&letters, &letters, 1)?;
+        channel.verify(&letters, seed)?;
+        Ok(((count - 1) * bytes) as f64 / 1e9 / seconds.max(1e-9))
+    })?;
+    let value = median(samples.iter().copied()).unwrap_or(0.0);
+    bench.part(channel).map(|()| Rate { value, samples: samples.into_iter().take(8).collect() })
+}
+
+/// Half the mean round trip, in microseconds.
+fn latency(bench: &Bench, nic: usize) -> Result<f64> {
+    let letters = Letter::row([(PING_BYTES, PING_BYTES); PINGS]);
+    let mut ways = [bench.join(nic, 1, room_for(&letters))?, bench.join(nic, 0, room_for(&letters))?];
+    let samples = sample(bench, |seed| {
+        ways.iter_mut().try_for_each(|way| way.fill(&letters, seed))?;
+        bench.context.link.barrier()?;
+        let mut started = Instant::now();
+        for (index, ping) in letters.chunks(1).enumerate() {
+            ways.iter().try_for_each(|way| way.carry(ping, ping, 1).map(drop))?;
+            // The first round trip holds the wait for the later rank.
+            if index == 0 {
+                started = Instant::now();
+            }
+        }
+        let microseconds = 1e6 * started.elapsed().as_secs_f64() / (2 * (PINGS - 1)) as f64;
+        ways.iter().try_for_each(|way| way.verify(&letters, seed)).map(|()| microseconds)
+    })?;
+    ways.into_iter().try_for_each(|way| bench.part(way))?;
+    Ok(median(samples).unwrap_or(0.0))
+}
+
+pub fn measure(bench: &Bench, index: usize) -> Result<()> {
+    let observe = |observation| if bench.context.rank == 0 { bench.observe(observation) } else { Ok(()) };
+    let nic = || bench.plugin.nics[index].name.clone();
+    observe(Observation::Latency { nic: nic(), microseconds: latency(bench, index)? })?;
+    let each =
+        |&bytes: &usize| observe(Observation::Bandwidth { nic: nic(), bytes, rate: bandwidth(bench, index, bytes)? });
+    bench.role.trials.message_bytes.iter().try_for_each(each)
+}

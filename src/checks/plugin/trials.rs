@@ -1,0 +1,289 @@
+//! The trials, in the worker. Where there are two ranks, rank 0 receives and rank 1 sends.
+
+use std::time::{Duration, Instant};
+
+use super::{Observation, Role, Trial, speeds};
+use crate::checks::{Context, Settings};
+use crate::gpu::{self, Cause, Place};
+use crate::net::abi::{DMA_BUF, GPU_MEMORY, HANDLE_BYTES};
+use crate::net::channel::{Channel, Letter, Memory, Patience};
+use crate::net::footprint::Footprint;
+use crate::net::plugin::{self, Handle, Plugin, Result, Trouble};
+
+/// How long a plugin has to notice a failure.
+pub const FAILURE_PATIENCE: Duration = Duration::from_secs(8);
+/// How long a receive is held back, so that its message is sent first.
+const HEAD_START: Duration = Duration::from_millis(20);
+/// On both sides of the usual limits of inline, eager and buffered sends.
+const SIZES: [usize; 12] = [0, 1, 8, 128, 129, 4095, 8192, 8193, 65_537, 1 << 20, 3, 16 << 20];
+/// A leak is in each stretch of the cycles. A pool that grows is not.
+const STRETCHES: u32 = 4;
+
+pub struct Bench<'b> {
+    pub context: &'b Context<'b>,
+    pub role: &'b Role,
+    pub plugin: &'b Plugin,
+    pub patience: Duration,
+    pub seed: u64,
+}
+
+impl From<gpu::Error> for Trouble {
+    fn from(error: gpu::Error) -> Self {
+        Self::Unusable(error.message)
+    }
+}
+
+pub fn room_for(letters: &[Letter]) -> usize {
+    letters.iter().map(|letter| letter.offset + letter.room).max().unwrap_or(0).max(1).next_multiple_of(4096)
+}
+
+impl<'b> Bench<'b> {
+    pub fn observe(&self, observation: Observation) -> Result<()> {
+        Ok(self.context.report(&(self.role.part(), observation))?)
+    }
+
+    fn count(&self, name: &str, value: f64, unit: &str) -> Result<()> {
+        self.observe(Observation::Count { name: name.into(), value, unit: unit.into() })
+    }
+
+    /// Rank `owner` listens, and the other rank gets its handle.
+    fn introduce(&self, nic: usize, owner: usize) -> Result<(Option<crate::net::abi::Object>, Option<Handle>)> {
+        let own = (self.context.rank == owner).then(|| self.plugin.listen(nic)).transpose()?;
+        let handle = self.context.exchange(&own.map(|(_, handle)| handle.to_vec()))?.swap_remove(owner);
+        Ok((own.map(|own| own.0), handle.and_then(|handle| handle.try_into().ok()).filter(|_| own.is_none())))
+    }
+
+    /// A connection to rank `receiver` from the other.
+    pub fn join(&self, nic: usize, receiver: usize, bytes: usize) -> Result<Channel<'b>> {
+        Channel::open(self.plugin, nic, self.introduce(nic, receiver)?, || Memory::on_host(bytes), self.patience)
+    }
+
+    /// Neither end goes away while the other is at work.
+    pub fn part(&self, channel: Channel) -> Result<()> {
+        self.context.link.barrier()?;
+        channel.close()
+    }
+
+    fn to_self(&self, bytes: usize) -> Result<Channel<'b>> {
+        Channel::to_self(self.plugin, 0, || Memory::on_host(bytes), self.patience)
+    }
+
+    fn transfer(&self, nic: usize, sizes: &[usize]) -> Result<()> {
+        // NCCL's receives are mostly larger than their messages.
+        let letters = Letter::row(sizes.iter().enumerate().map(|(index, &bytes)| (bytes, bytes + index % 2 * 65_536)));
+        let mut channel = self.join(nic, 0, room_for(&letters))?;
+        for late in [0, 1] {
+            channel.fill(&letters, self.seed ^ late as u64)?;
+            self.context.link.barrier()?;
+            std::thread::sleep(if self.context.rank == late { HEAD_START } else { Duration::ZERO });
+            channel.carry(&letters, &letters, 1)?;
+            channel.verify(&letters, self.seed ^ late as u64)?;
+        }
+        self.part(channel)
+    }
+
+    fn group(&self) -> Result<()> {
+        let size = self.plugin.nics[0].most_grouped;
+        // Some are small enough to be eager, and some are not.
+        let mut letters = Letter::row((0..size).map(|index| (1 + 2500 * index, 20_000)));
+        (0..).zip(&mut letters).for_each(|(tag, letter)| letter.tag = 3 + 1000 * tag);
+        let (mut channel, all) = (self.to_self(room_for(&letters))?, (1..=size).product::<usize>());
+        let orders = all.min(self.role.trials.orders as usize);
+        for turn in 0..orders {
+            // From the reverse order on. The stride shares no factor with the number of orders, so each comes once.
+            let (mut code, mut left, mut sent) = (all - 1 - turn * 1331 % all, letters.clone(), Vec::new());
+            while !left.is_empty() {
+                let choices = left.len();
+                sent.push(left.remove(code % choices));
+                code /= choices;
+            }
+            let seed = self.seed.wrapping_add(turn as u64);
+            channel.fill(&letters, seed)?;
+            channel.carry(&sent, &letters, size)?;
+            channel.verify(&letters, seed)?;
+        }
+        self.count("group_size", size as f64, "buffers")?;
+        self.count("group_orders", orders as f64, "orders")?;
+        channel.close()
+    }
+
+    fn gpu_memory(&self) -> Result<()> {
+        let able = || self.plugin.nics.iter().enumerate().filter(|(_, nic)| nic.memory_kinds & GPU_MEMORY != 0);
+        if !self.role.has_gpu || able().next().is_none() {
+            return Ok(());
+        }
+        let (device, letters) =
+            (&*(self.context.open)()?, Letter::row(SIZES[..10].iter().map(|&bytes| (bytes, bytes))));
+        // A dma-buf is made of whole pages.
+        let (bytes, mut moved) = ((room_for(&letters) as u64).next_multiple_of(2 << 20), [0.0; 2]);
+        for (index, nic) in able() {
+            let can_export = || {
+                Ok::<_, Trouble>(device.export_dma_buf(device.buffer(bytes, Place::Device)?.address, bytes).is_some())
+            };
+            for as_dma_buf in
+                [false].into_iter().chain((nic.memory_kinds & DMA_BUF != 0 && can_export()?).then_some(true))
+            {
+                let memory = || {
+                    let buffer = device.buffer(bytes, Place::Device)?;
+                    let exported = as_dma_buf.then(|| device.export_dma_buf(buffer.address, bytes)).flatten();
+                    Ok(Memory::Gpu(device, buffer, exported))
+                };
+                let mut channel = Channel::to_self(self.plugin, index, memory, self.patience)?;
+                channel.deliver(&letters, self.seed.wrapping_add(2 * index as u64 + u64::from(as_dma_buf)))?;
+                channel.close()?;
+                moved[usize::from(as_dma_buf)] += 1.0;
+            }
+        }
+        self.count("nics_with_gpu_memory", moved[0], "NICs")?;
+        self.count("nics_with_dma_buf", moved[1], "NICs")
+    }
+
+    fn cycles(&self) -> Result<()> {
+        let (trials, letters) = (&self.role.trials, Letter::row([(64, 64)]));
+        let limit = Duration::from_secs_f64(trials.most_cycle_seconds) / (STRETCHES + 1);
+        // The first stretch warms up.
+        let mut stretches = Vec::with_capacity(STRETCHES as usize + 1);
+        for _ in 0..=STRETCHES {
+            let (started, before, mut count) = (Instant::now(), Footprint::now(), 0);
+            while count < trials.cycles.div_ceil(STRETCHES) && started.elapsed() < limit {
+                let mut channel = self.to_self(4096)?;
+                channel.deliver(&letters, self.seed.wrapping_add(count.into()))?;
+                channel.close()?;
+                count += 1;
+            }
+            stretches.push((count, Footprint::now().growth(before, count)));
+        }
+        self.count("cycles", stretches[1..].iter().map(|(count, _)| f64::from(*count)).sum(), "cycles")?;
+        let least = stretches[1..].iter().map(|(_, growth)| *growth).reduce(Footprint::least).unwrap_or_default();
+        self.count("leaked_heap", least.heap_bytes.max(0.0), "bytes per cycle")?;
+        least.as_leak().map_or(Ok(()), |leak| {
+            Err(Trouble::Leak(format!("each connection that is opened and closed leaves {leak} behind")))
+        })
+    }
+
+    /// It may give an error or go on trying, but it must not crash or claim to have connected.
+    fn bad_address(&self) -> Result<()> {
+        let mut handle = [0; HANDLE_BYTES / 8];
+        match (0..2).find_map(|_| self.plugin.connect(0, &mut handle).ok().flatten()) {
+            Some(_) => Err(Trouble::Misled("it connected to a peer that has no address".into())),
+            None => Ok(()),
+        }
+    }
+
+    /// The receive may end well or in an error, but it must end.
+    fn cancel(&self) -> Result<()> {
+        let letters = Letter::row([(65_536, 65_536)]);
+        let mut channel = self.to_self(room_for(&letters))?;
+        let (Some(sender), Some(receiver)) = (&channel.sender, &mut channel.receiver) else { return Ok(()) };
+        let receive = Patience::new(self.patience).until("a receive", || receiver.post(&letters))?;
+        let mut send = None;
+        let outcome = receiver.deregister().and_then(|()| {
+            Patience::new(FAILURE_PATIENCE).until("a receive whose memory was deregistered", || {
+                send = match send {
+                    None => sender.post(&letters)?.map(Some),
+                    Some(Some(request)) if sender.is_done(request, &letters, self.patience)? => Some(None),
+                    other => other,
+                };
+                Ok(receiver.is_done(receive, &letters, self.patience)?.then_some(()))
+            })
+        });
+        outcome.or_else(|trouble| if matches!(trouble, Trouble::Refused(_)) { Ok(()) } else { Err(trouble) })
+    }
+
+    fn dead_peer(&self) -> Result<()> {
+        let letters = Letter::row([(65_536, 65_536)]);
+        let mut channel = self.join(0, 0, room_for(&letters))?;
+        channel.deliver(&letters, self.seed)?;
+        let (_, handle) = self.introduce(0, 1)?;
+        let (Some(receiver), Some(handle)) = (&channel.receiver, handle) else {
+            rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL).ok();
+            return Ok(());
+        };
+        let (died, mut handle, mut request) = (Instant::now(), bytemuck::cast(handle), None);
+        // The barrier opens when the peer is gone.
+        self.context.link.barrier()?;
+        let [mut receive, mut connect] = [None, None];
+        let failed = |outcome: Result<bool>, what: &str| match outcome {
+            Err(Trouble::Refused(error)) => Ok(Some((error, died.elapsed().as_secs_f64()))),
+            Ok(true) => Err(Trouble::Misled(format!("{what} a dead peer succeeded"))),
+            other => other.map(|_| None),
+        };
+        let waited = Patience::new(FAILURE_PATIENCE).until("", || {
+            if receive.is_none() {
+                let poll = match request {
+                    None => receiver.post(&letters).map(|posted| request = posted).map(|()| false),
+                    Some(request) => receiver.is_done(request, &letters, self.patience),
+                };
+                receive = failed(poll, "a receive from")?;
+            }
+            if connect.is_none() {
+                connect = failed(self.plugin.connect(0, &mut handle).map(|made| made.is_some()), "a connection to")?;
+            }
+            std::thread::sleep(Duration::from_millis(1));
+            Ok((receive.is_some() && connect.is_some()).then_some(()))
+        });
+        for (name, (error, seconds)) in [("dead_peer_error", &receive), ("unreachable_peer_error", &connect)]
+            .into_iter()
+            .filter_map(|(name, found)| Some((name, found.clone()?)))
+        {
+            self.count(name, seconds, "s")?;
+            self.observe(Observation::Said { about: name.into(), words: error })?;
+        }
+        let what = if receive.is_none() { "a receive from" } else { "a connection to" };
+        let silent =
+            format!("{what} a dead peer gave no error in {} s, so a job would hang", FAILURE_PATIENCE.as_secs());
+        waited
+            .map_err(|trouble| if matches!(trouble, Trouble::Stalled(_)) { Trouble::Stalled(silent) } else { trouble })
+    }
+}
+
+fn try_plugin(settings: &Settings, context: &Context, role: &Role) -> Result<()> {
+    let library = role.plugin.load()?;
+    let tuners = plugin::versions(library, "Tuner");
+    if role.trial == Trial::Tuner {
+        for version in tuners.into_iter().filter(|version| (2..=6).contains(version)) {
+            if plugin::tuner_intervenes(library, version)? {
+                return Err(Trouble::Misled(format!(
+                    "tuner v{version} chose for itself, though NCCL_ALGO and NCCL_PROTO were set"
+                )));
+            }
+        }
+        return Ok(());
+    }
+    let plugin = Plugin::start(library, role.trials.version)?;
+    let bench = Bench {
+        context,
+        role,
+        plugin: &plugin,
+        patience: Duration::from_secs_f64(role.patience_seconds),
+        seed: settings.seed,
+    };
+    if context.rank == 0 && role.trials.which.first() == Some(&role.trial) {
+        let (network, version, _) = Plugin::identify(library, role.trials.version)?;
+        let (nets, nics) = (plugin::versions(library, "Net"), plugin.nics.clone());
+        bench.observe(Observation::Interface { network, version, nets, tuners, nics })?;
+    }
+    let mut nics = 0..plugin.nics.len();
+    match role.trial {
+        Trial::Transfer => nics.try_for_each(|nic| bench.transfer(nic, &SIZES))?,
+        Trial::ManualProgress => bench.transfer(0, &SIZES[..10])?,
+        Trial::Speed => nics.try_for_each(|nic| speeds::measure(&bench, nic))?,
+        Trial::Group => bench.group()?,
+        Trial::GpuMemory => bench.gpu_memory()?,
+        Trial::Cycles => bench.cycles()?,
+        // These leave the plugin in a state from which NCCL would only end the job.
+        Trial::BadAddress => return bench.bad_address(),
+        Trial::Cancel => return bench.cancel(),
+        Trial::DeadPeer | Trial::Tuner => return bench.dead_peer(),
+    }
+    match plugin::counters(library).map(|counters| counters.open_objects) {
+        Some(open @ 1..) => Err(Trouble::Leak(format!("{open} objects are left after all were closed"))),
+        _ => plugin.finalize(),
+    }
+}
+
+/// A trouble ends the worker, so that its peer is stopped. It travels as the message of the error.
+pub fn measure(settings: &Settings, context: &Context) -> gpu::Result<()> {
+    let failed = |trouble| gpu::Error::new(Cause::Environment, serde_json::to_string(&trouble).unwrap_or_default());
+    try_plugin(settings, context, &context.role()?).map_err(failed)
+}

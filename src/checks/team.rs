@@ -1,0 +1,93 @@
+//! Checks whose workers depend on each other, such as the ranks of a collective.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::detect::Sighting;
+use super::failure::Failure;
+use super::{Judgement, Settings, collectives, plugin};
+use crate::net::Stack;
+use crate::profile::Software;
+
+/// What a check can form its teams from.
+pub struct Stock<'s> {
+    pub settings: &'s Settings,
+    /// Those that may be loaded.
+    pub gpus: &'s [&'s Sighting],
+    pub stack: &'s Stack,
+    pub agreed: &'s Software,
+    pub driver: Option<&'s str>,
+    /// The libfabric provider that traffic may use.
+    pub provider: &'s str,
+    /// The variables of NCCL and its plugin that the node's jobs would see, each with its value and where it is set.
+    pub variables: &'s [[String; 3]],
+    pub hangs: &'s [crate::profile::KnownHang],
+    /// How long past its planned time a worker may take.
+    pub patience_seconds: f64,
+}
+
+/// What `bench` can set, and a suite leaves alone.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Knobs {
+    /// In place of one for each GPU. With more, they share.
+    pub ranks: Option<usize>,
+    pub peer_kib: Option<u32>,
+    pub sweep: Option<collectives::Sweep>,
+    pub model: Option<collectives::Model>,
+    pub trials: Option<plugin::Trials>,
+}
+
+pub struct Crewing {
+    /// It is untested where no GPU can be loaded.
+    pub needs_gpus: bool,
+    pub uses_nccl: bool,
+    pub uses_plugin: bool,
+    pub form: fn(&Stock) -> Lineup,
+    /// Says what it means that a team did not finish.
+    pub blame: fn(&Fall) -> Judgement,
+}
+
+/// Teams that work one after another, and what is known before any has.
+#[derive(Default)]
+pub struct Lineup {
+    pub teams: Vec<Team>,
+    pub known: Judgement,
+}
+
+/// When one member fails, the others are stopped.
+pub struct Team {
+    pub seconds: f64,
+    pub members: Vec<Member>,
+    /// Tells the members what to do.
+    pub role: Value,
+    /// Later teams are left out unless this one finishes.
+    pub is_vital: bool,
+}
+
+#[derive(Clone, Default)]
+pub struct Member {
+    /// Its place in the stock.
+    pub gpu: Option<usize>,
+    /// It sees every GPU of the stock, in their order.
+    pub sees_all: bool,
+    pub environment: Vec<(String, String)>,
+    /// It is meant to die.
+    pub is_expendable: bool,
+}
+
+/// How a team came to its end.
+pub struct Fall<'f> {
+    pub role: &'f Value,
+    /// Of the member that failed.
+    pub part: &'f str,
+    pub failure: &'f Failure,
+    pub first_reading: Option<&'f Value>,
+}
+
+pub fn environment<const N: usize>(variables: [(&str, &str); N]) -> Vec<(String, String)> {
+    variables.map(|(name, value)| (name.into(), value.into())).into()
+}
+
+pub fn role(role: &impl Serialize) -> Value {
+    serde_json::to_value(role).expect("a role is plain data")
+}

@@ -1,0 +1,256 @@
+//! The knobs of `qualify bench peers`, `nccl`, `dist-inference` and `plugin`.
+
+use std::path::PathBuf;
+
+use clap::{Args, ValueEnum, value_parser};
+
+use super::Failure;
+use super::bench::Source;
+use super::run::seconds;
+use crate::checks::collectives::{Case, Model, Sweep};
+use crate::checks::plugin::{Trial, Trials};
+use crate::checks::team::Knobs;
+use crate::gpu::gemm::DataType;
+use crate::gpu::nccl::Collective;
+use crate::gpu::terms::Element;
+use crate::run::Request;
+
+const LARGEST_BYTES: u64 = 64 << 30;
+
+/// A benchmark that is a check of teams.
+pub struct Job<'o> {
+    pub id: &'static str,
+    pub source: &'o Source,
+    pub request: Request,
+    pub knobs: Knobs,
+}
+
+#[derive(Args)]
+pub struct Ranks {
+    /// The ranks [default: one on each GPU]. With more they share GPUs, and speeds then say nothing of any link
+    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=64))]
+    ranks: Option<u8>,
+    #[command(flatten)]
+    source: Source,
+}
+
+#[derive(Args)]
+pub struct Network {
+    /// Take qualify's own plugin, even if the node or the image has another
+    #[arg(long)]
+    own_plugin: bool,
+    /// The libfabric provider [default: efa where there is one, else tcp]. Those over IP stay on loopback; verbs does not
+    #[arg(long, value_name = "NAME")]
+    provider: Option<String>,
+}
+
+#[derive(Args)]
+pub struct PeerOptions {
+    /// The size of each copy
+    #[arg(long, default_value_t = 1024, value_parser = value_parser!(u32).range(1..=16_384))]
+    mib: u32,
+    #[command(flatten)]
+    ranks: Ranks,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Placement {
+    Out,
+    In,
+}
+
+#[derive(Args)]
+pub struct NcclOptions {
+    /// The collectives [default: all]
+    #[arg(long = "op", value_name = "OP,..", value_enum, value_delimiter = ',')]
+    collectives: Vec<Collective>,
+    #[arg(long = "type", value_name = "TYPE,..", value_enum, value_delimiter = ',', default_value = "fp32")]
+    elements: Vec<Element>,
+    /// Sizes like 8, 64K or 1G, or ranges: FIRST:LAST doubling, or FIRST:LAST:FACTOR
+    #[arg(long, value_name = "SIZE,..", value_delimiter = ',', default_value = "8:1G:8", value_parser = sizes)]
+    bytes: Vec<Sizes>,
+    /// Out of place, in place, or both. All-to-all runs only out of place
+    #[arg(long = "place", value_name = "PLACE,..", value_enum, value_delimiter = ',', default_value = "out")]
+    placements: Vec<Placement>,
+    /// Launch the timed calls as one graph, which leaves out the host's share of the latency
+    #[arg(long)]
+    graph: bool,
+    /// The timed calls of each case
+    #[arg(long, default_value_t = 20, value_parser = value_parser!(u32).range(1..=100_000))]
+    iterations: u32,
+    #[arg(long, value_name = "CALLS", default_value_t = 5, value_parser = value_parser!(u32).range(1..=100_000))]
+    warm_up: u32,
+    /// An MSCCL algorithm, for the collective that it names. It needs an MSCCL build of NCCL or RCCL
+    #[arg(long, value_name = "FILE")]
+    msccl: Option<PathBuf>,
+    /// Send all traffic through the network plugin, on loopback
+    #[arg(long)]
+    through_plugin: bool,
+    #[command(flatten)]
+    network: Network,
+    #[command(flatten)]
+    ranks: Ranks,
+}
+
+#[derive(Args)]
+pub struct InferenceOptions {
+    #[arg(long = "type", value_name = "TYPE", value_enum, default_value = "fp16")]
+    data_type: DataType,
+    #[arg(long, default_value_t = 64, value_parser = value_parser!(u32).range(1..=65_536))]
+    batch: u32,
+    #[arg(long, default_value_t = 1024, value_parser = value_parser!(u32).range(1..=65_536))]
+    input: u32,
+    #[arg(long, default_value_t = 1024, value_parser = value_parser!(u32).range(1..=65_536))]
+    hidden: u32,
+    #[arg(long, default_value_t = 1, value_parser = value_parser!(u32).range(1..=256))]
+    layers: u32,
+    #[arg(long, default_value_t = 10_000, value_parser = value_parser!(u32).range(1..=10_000_000))]
+    steps: u32,
+    #[arg(long, value_name = "STEPS", default_value_t = 50, value_parser = value_parser!(u32).range(0..=1_000_000))]
+    warm_up: u32,
+    /// Launch each step as one graph
+    #[arg(long)]
+    graph: bool,
+    #[command(flatten)]
+    ranks: Ranks,
+}
+
+#[derive(Args)]
+pub struct PluginOptions {
+    /// The trials [default: all]
+    #[arg(long = "trial", value_name = "TRIAL,..", value_enum, value_delimiter = ',')]
+    trials: Vec<Trial>,
+    /// The version of NCCL's net interface [default: the plugin's newest]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(6..=12))]
+    net_version: Option<u32>,
+    /// The sizes at which bandwidth is measured, like 64K or 4K:4M
+    #[arg(long, value_name = "SIZE,..", value_delimiter = ',', default_value = "512K,4M", value_parser = sizes)]
+    bytes: Vec<Sizes>,
+    /// The time for each speed
+    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = seconds)]
+    duration: f64,
+    /// The connections to open and close
+    #[arg(long, default_value_t = 10_000, value_parser = value_parser!(u32).range(1000..=10_000_000))]
+    cycles: u32,
+    /// The orders in which a group's messages are sent; eight have 40320
+    #[arg(long, default_value_t = 1000, value_parser = value_parser!(u32).range(1..))]
+    orders: u32,
+    #[command(flatten)]
+    network: Network,
+    #[command(flatten)]
+    source: Source,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct Sizes(Vec<u64>);
+
+fn sizes(text: &str) -> Result<Sizes, String> {
+    let size = |text: &str| {
+        let digits = text.trim_end_matches(char::is_alphabetic);
+        let unit = ["", "K", "M", "G"].iter().position(|unit| text[digits.len()..].eq_ignore_ascii_case(unit));
+        let bytes = digits.parse::<u64>().ok().zip(unit).and_then(|(count, unit)| count.checked_mul(1 << (10 * unit)));
+        bytes.filter(|bytes| (1..=LARGEST_BYTES).contains(bytes)).ok_or(format!("{text:?} is not a size from 1 to 64G"))
+    };
+    let (first, last, factor) = match text.split(':').map(size).collect::<Result<Vec<u64>, String>>()?[..] {
+        [only] => (only, only, 2),
+        [first, last] if first <= last => (first, last, 2),
+        [first, last, factor] if first <= last && factor > 1 => (first, last, factor),
+        _ => return Err("a range is FIRST:LAST or FIRST:LAST:FACTOR, rising, with a factor of 2 or more".into()),
+    };
+    Ok(Sizes(
+        std::iter::successors(Some(first), |size| size.checked_mul(factor)).take_while(|&size| size <= last).collect(),
+    ))
+}
+
+fn or_all<T: ValueEnum>(chosen: &[T]) -> Vec<T> {
+    if chosen.is_empty() { T::value_variants() } else { chosen }.to_vec()
+}
+
+impl Ranks {
+    fn job(&self, id: &'static str, knobs: Knobs) -> Job<'_> {
+        let knobs = Knobs { ranks: self.ranks.map(usize::from), ..knobs };
+        Job { id, source: &self.source, request: self.source.request(), knobs }
+    }
+}
+
+impl Network {
+    fn apply<'o>(&self, job: Job<'o>) -> Job<'o> {
+        Job { request: Request { own_plugin: self.own_plugin, provider: self.provider.clone(), ..job.request }, ..job }
+    }
+}
+
+impl PeerOptions {
+    pub fn job(&self) -> Job<'_> {
+        self.ranks.job("gpu.peers", Knobs { peer_kib: Some(self.mib << 10), ..Knobs::default() })
+    }
+}
+
+impl NcclOptions {
+    pub fn job(&self) -> Result<Job<'_>, Failure> {
+        let mut cases = Vec::new();
+        for (collective, &element) in or_all(&self.collectives)
+            .into_iter()
+            .flat_map(|one| self.elements.iter().map(move |element| (one, element)))
+        {
+            for in_place in self.placements.iter().map(|&placement| placement == Placement::In) {
+                let sizes = self.bytes.iter().flat_map(|sizes| &sizes.0);
+                cases.extend(
+                    sizes
+                        .map(|&bytes| Case { collective, element, bytes, in_place, graph: self.graph })
+                        .filter(Case::is_possible),
+                );
+            }
+        }
+        if cases.is_empty() {
+            return Err(Failure::usage("NCCL has no all-to-all in place"));
+        }
+        if !self.through_plugin && (self.network.own_plugin || self.network.provider.is_some()) {
+            return Err(Failure::usage("--own-plugin and --provider need --through-plugin"));
+        }
+        self.msccl.iter().try_for_each(|file| std::fs::metadata(file).map(drop).map_err(Failure::at(file)))?;
+        let sweep =
+            Sweep { cases, calls: self.iterations, warm_up_calls: self.warm_up, msccl_file: self.msccl.clone() };
+        let id = if self.through_plugin { "net.collectives" } else { "gpu.nccl" };
+        Ok(self.network.apply(self.ranks.job(id, Knobs { sweep: Some(sweep), ..Knobs::default() })))
+    }
+}
+
+impl InferenceOptions {
+    pub fn job(&self) -> Job<'_> {
+        let Self { data_type, batch, input, hidden, layers, steps, warm_up, graph, .. } = *self;
+        let model = Model { data_type, batch, input, hidden, layers, steps, warm_up_steps: warm_up, graph };
+        self.ranks.job("gpu.dist-inference", Knobs { model: Some(model), ..Knobs::default() })
+    }
+}
+
+impl PluginOptions {
+    pub fn job(&self) -> Result<Job<'_>, Failure> {
+        let message_bytes = Vec::from_iter(self.bytes.iter().flat_map(|sizes| &sizes.0).map(|&bytes| bytes as usize));
+        if message_bytes.iter().any(|&bytes| bytes > 1 << 30) {
+            return Err(Failure::usage("--bytes: a message has at most 1G"));
+        }
+        let trials = Trials {
+            which: or_all(&self.trials),
+            version: self.net_version,
+            cycles: self.cycles,
+            orders: self.orders.min(40_320),
+            message_bytes,
+            seconds: self.duration,
+            most_cycle_seconds: 0.05 * f64::from(self.cycles),
+        };
+        let knobs = Knobs { trials: Some(trials), ..Knobs::default() };
+        Ok(self.network.apply(Job { id: "net.plugin", source: &self.source, request: self.source.request(), knobs }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_take_units_and_ranges() {
+        assert_eq!(sizes("8:1k:8"), Ok(Sizes(vec![8, 64, 512])));
+        assert_eq!(sizes("512M:1G"), Ok(Sizes(vec![1 << 29, 1 << 30])));
+        assert!(["0", "1T", "4K:1K", "1:8:1", "", "1:2:3:4", "99999999999G"].iter().all(|text| sizes(text).is_err()));
+    }
+}
