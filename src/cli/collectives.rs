@@ -129,7 +129,7 @@ pub struct PluginOptions {
     /// The time for each speed
     #[arg(long, value_name = "TIME", default_value = "1s", value_parser = seconds)]
     duration: f64,
-    /// The connections to open and close
+    /// The connections to open and close; fewer if each takes over 5 ms
     #[arg(long, default_value_t = 10_000, value_parser = value_parser!(u32).range(1000..=10_000_000))]
     cycles: u32,
     /// The orders in which a group's messages are sent; eight have 40320
@@ -236,7 +236,7 @@ impl PluginOptions {
             orders: self.orders.min(40_320),
             message_bytes,
             seconds: self.duration,
-            most_cycle_seconds: 0.05 * f64::from(self.cycles),
+            most_cycle_seconds: 0.006 * f64::from(self.cycles),
         };
         let knobs = Knobs { trials: Some(trials), ..Knobs::default() };
         Ok(self.network.apply(Job { id: "net.plugin", source: &self.source, request: self.source.request(), knobs }))

@@ -203,8 +203,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn bus_bandwidth_follows_nccl_tests() {
-        let factors = Collective::value_variants().iter().map(|collective| collective.bus_factor(8));
-        assert_eq!(Vec::from_iter(factors), [1.75, 0.875, 0.875, 1.0, 1.0, 0.875]);
+    #[ignore = "needs the corpus"]
+    fn corpus_logs_of_nccl_tests_follow_the_same_definitions() {
+        for collective in Collective::value_variants() {
+            let name = collective.name().replace('_', "");
+            let file = format!("{}/superbench/logs/nccl_{name}.log", std::env::var("QUALIFY_CORPUS").unwrap());
+            let log = std::fs::read_to_string(file).unwrap();
+            let row = log.lines().find(|line| line.trim_start().starts_with("8589934592")).unwrap();
+            // Each half ends in the time, the two bandwidths and the error.
+            let [busbw, algbw, microseconds] =
+                [1, 2, 3].map(|back| row.split_whitespace().nth_back(back).unwrap().parse::<f64>().unwrap());
+            assert!((8_589_934.592 / microseconds / algbw - 1.0).abs() < 1e-3, "{name}");
+            assert!((algbw * collective.bus_factor(8) / busbw - 1.0).abs() < 1e-3, "{name}");
+        }
     }
 }

@@ -12,14 +12,14 @@ use crate::{cargo, packs, plugin, run, target_dir, workspace};
 pub const TARGET: &str = "x86_64-unknown-linux-gnu";
 
 /// A cargo command for code that goes into the image.
-pub fn target_cargo(toolchain: &Toolchain, command: &str, profile: &str) -> Result<Command> {
+pub fn target_cargo(toolchain: &Toolchain, command: &str) -> Result<Command> {
     let cargo_home =
         std::env::var_os("CARGO_HOME").map(PathBuf::from).or(std::env::home_dir().map(|home| home.join(".cargo")));
     // Panic messages would otherwise carry the paths of the machine that built them.
     let remap = format!("--remap-path-prefix={}=cargo", cargo_home.context("CARGO_HOME is unknown")?.display());
     let mut cargo = cargo();
     cargo
-        .args([command, "--locked", "--profile", profile, "--target", TARGET])
+        .args([command, "--locked", "--release", "--target", TARGET])
         .env("CARGO_ENCODED_RUSTFLAGS", remap)
         .env(format!("CC_{TARGET}"), toolchain.gnu("gcc"))
         .env(format!("AR_{TARGET}"), toolchain.gnu("ar"));
@@ -27,11 +27,9 @@ pub fn target_cargo(toolchain: &Toolchain, command: &str, profile: &str) -> Resu
 }
 
 /// Builds the program, with `flags` for its last step only.
-fn link(toolchain: &Toolchain, profile: &str, flags: &[String], to: &Path) -> Result<()> {
-    run(target_cargo(toolchain, "rustc", profile)?
-        .args(["--no-default-features", "--bin", "qualify", "--", "-Cstrip=symbols"])
-        .args(flags))?;
-    fs::copy(target_dir().join(TARGET).join(profile).join("qualify"), to)?;
+fn link(toolchain: &Toolchain, flags: &[String], to: &Path) -> Result<()> {
+    run(target_cargo(toolchain, "rustc")?.args(["--no-default-features", "--bin", "qualify", "--"]).args(flags))?;
+    fs::copy(target_dir().join(TARGET).join("release/qualify"), to)?;
     Ok(())
 }
 
@@ -56,13 +54,9 @@ pub fn build(toolchain: &Toolchain, with: &[String]) -> Result<PathBuf> {
     let (worker, supervisor, unfinished) =
         (staging.join("qualify-worker"), staging.join("supervisor"), dist.join(".qualify"));
     [&staging, &dist].into_iter().try_for_each(fs::create_dir_all)?;
-    let plugin = std::thread::scope(|scope| {
-        let other =
-            scope.spawn(|| link(toolchain, "supervisor", &["-Ctarget-feature=+crt-static".into()], &supervisor));
-        link(toolchain, "release", &old_glibc_flags(toolchain, &staging)?, &worker)?;
-        let plugin = plugin::build(toolchain, &staging)?;
-        other.join().expect("a build does not panic").map(|()| plugin)
-    })?;
+    link(toolchain, &["-Ctarget-feature=+crt-static".into()], &supervisor)?;
+    link(toolchain, &old_glibc_flags(toolchain, &staging)?, &worker)?;
+    let plugin = plugin::build(toolchain, &staging)?;
 
     let _ = fs::remove_file(&unfinished);
     let mut add = Command::new(supervisor);

@@ -33,7 +33,7 @@ pub fn cargo(toolchain: &Toolchain, command: &str) -> Result<Command> {
         Ok(String::from_utf8(Command::new(toolchain.gnu("gcc")).arg(what).output()?.stdout)?.trim().to_owned())
     };
     let includes = format!("'--sysroot={}' '-isystem{}'", ask("-print-sysroot")?, ask("-print-file-name=include")?);
-    let mut cargo = target_cargo(toolchain, command, "release")?;
+    let mut cargo = target_cargo(toolchain, command)?;
     cargo
         .args(["--package", "nccl-net-ofi"])
         .env("PKG_CONFIG", toolchain.0.join("bin/pkg-config"))

@@ -123,10 +123,10 @@ impl Role {
 
     fn found(&self, code: Code, what: impl std::fmt::Display) -> Finding {
         let code = match code {
+            // Not every provider allows it.
+            Code::PluginUnusable if self.trial == Trial::ManualProgress => Code::Untested,
             Code::PluginUnusable if self.is_required => Code::CouldNotRun,
-            Code::PluginUnusable if self.plugin.origin == Origin::Ours || self.trial != Trial::Transfer => {
-                Code::Untested
-            }
+            Code::PluginUnusable if self.plugin.origin == Origin::Ours => Code::Untested,
             Code::PluginUnusable | Code::CouldNotRun => code,
             _ if self.is_self_test => Code::ToolFault,
             Code::PluginCorrupts => code,

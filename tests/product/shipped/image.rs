@@ -17,7 +17,7 @@ fn readelf(option: &str, file: &Path) -> String {
 fn it_is_static_and_small() {
     assert!(!readelf("--program-headers", IMAGE.as_ref()).contains("INTERP"));
     assert!(!readelf("--dynamic", IMAGE.as_ref()).contains("NEEDED"));
-    assert!(fs::metadata(IMAGE).unwrap().len() <= 12_000_000);
+    assert!(fs::metadata(IMAGE).unwrap().len() <= 25_000_000);
 }
 
 #[test]
@@ -75,7 +75,7 @@ fn packs_can_be_added_listed_and_extracted() {
     node.qualify(&["image", "add", "site=site", "--out", "bigger"]).exits(2).says("exists");
     node.qualify(&["image", "add", "site=nowhere", "--out", "none"]).exits(2).says("nowhere");
     let bigger = |arguments: &[&str]| run(Command::new(node.path("bigger")).args(arguments).current_dir(node.path("")));
-    bigger(&["image", "verify"]).exits(0).says("4 packs are intact");
+    bigger(&["image", "verify"]).exits(0).says("6 packs are intact");
     bigger(&["image", "list"]).exits(0).says("racks/a.txt").says("cuda/sm_90a.cubin");
     bigger(&["image", "extract", "tmp"]).exits(0);
     assert_eq!(fs::read_to_string(node.path("tmp/site/racks/a.txt")).unwrap(), "rack A");

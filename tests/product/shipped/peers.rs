@@ -5,10 +5,10 @@ use serde_json::{Value, json};
 use super::node::{Node, gpu, gpus, pci};
 use crate::outcome::{Report, items};
 
-fn among_eight(index: usize, fault: Value, exit: i32) -> Report {
+fn among_eight(index: usize, fault: Value) -> Report {
     let mut node = Node::new(8);
     node.plant(index, fault);
-    node.quick(&["--only", "gpu.peers"]).exits(exit).report()
+    node.quick(&["--only", "gpu.peers"]).exits(1).report()
 }
 
 fn link(a: usize, b: usize) -> String {
@@ -18,7 +18,8 @@ fn link(a: usize, b: usize) -> String {
 #[test]
 #[ignore = "needs the image"]
 fn every_pair_is_measured_in_every_way_and_drawn() {
-    let report = among_eight(0, json!({}), 0);
+    let node = Node::new(8);
+    let report = node.quick(&["--only", "gpu.peers"]).exits(0).report();
     assert_eq!(report.blames(), [""; 0]);
     let count =
         |name: &str| items(&report.check("gpu.peers")["metrics"]).filter(|metric| metric["name"] == name).count();
@@ -34,7 +35,7 @@ fn every_pair_is_measured_in_every_way_and_drawn() {
 #[test]
 #[ignore = "needs the image"]
 fn a_slow_link_is_named() {
-    let report = among_eight(2, json!({ "slow_link_to": pci(5) }), 1);
+    let report = among_eight(2, json!({ "slow_link_to": pci(5) }));
     assert_eq!(report.blames(), [format!("slow-link {}", link(2, 5))]);
     assert!(report.message("slow-link").contains("is 8.000 GB/s"), "{}", report.message("slow-link"));
     assert!(items(&report.json["parts"]).any(|part| part["id"] == link(2, 5) && part["kind"] == "link"));
@@ -43,13 +44,13 @@ fn a_slow_link_is_named() {
 #[test]
 #[ignore = "needs the image"]
 fn a_slow_link_to_a_switch_is_named_by_its_counters() {
-    assert_eq!(among_eight(4, json!({ "noisy_link": 11 }), 1).blames(), [format!("slow-link {}/nvlink11", gpu(4))]);
+    assert_eq!(among_eight(4, json!({ "noisy_link": 11 })).blames(), [format!("slow-link {}/nvlink11", gpu(4))]);
 }
 
 #[test]
 #[ignore = "needs the image"]
 fn a_gpu_with_all_links_down_is_named_and_the_others_are_still_measured() {
-    let report = among_eight(3, json!({ "nvlinks_down": 18 }), 1);
+    let report = among_eight(3, json!({ "nvlinks_down": 18 }));
     assert_eq!(report.blames(), [format!("peer-links-down {}", gpu(3))]);
     assert_eq!(report.measured("gpu.peers", "read"), gpus([0, 1, 2, 4, 5, 6, 7]));
 }
@@ -57,7 +58,7 @@ fn a_gpu_with_all_links_down_is_named_and_the_others_are_still_measured() {
 #[test]
 #[ignore = "needs the image"]
 fn a_corrupting_link_is_named_with_its_bit() {
-    let report = among_eight(7, json!({ "bad_link_to": pci(1) }), 1);
+    let report = among_eight(7, json!({ "bad_link_to": pci(1) }));
     assert_eq!(report.blames(), [format!("peer-copy-error {}", link(1, 7))]);
     assert!(
         report.message("peer-copy-error").contains("Wrong words: 1, in bit 20."),

@@ -39,7 +39,8 @@ unsafe extern "C" fn pass<const PLACE: usize>(
     let fault = NODE.plugin_fault.as_str();
     unsafe {
         match (fault, PLACE) {
-            ("block", SEND) => loop {
+            // A size of the trial of groups, where no other process can notice.
+            ("block", SEND) if c == 2501 => loop {
                 std::thread::park();
             },
             ("stall", TEST) => return 0,
