@@ -287,6 +287,16 @@ impl<'p> Channel<'p> {
         Ok(first.map_or(0.0, |first| first.elapsed().as_secs_f64()))
     }
 
+    /// Carries one letter, in a channel with one end here, and does nothing else that would add to a latency.
+    pub fn pass(&self, letter: &[Letter]) -> Result<()> {
+        for end in [&self.sender, &self.receiver].into_iter().flatten() {
+            let request = Patience::new(self.patience).until("a transfer", || end.post(letter))?;
+            let is_done = || Ok(end.is_done(request, letter, self.patience)?.then_some(()));
+            Patience::new(self.patience).until("a transfer", is_done)?;
+        }
+        Ok(())
+    }
+
     /// Fills, carries and verifies.
     pub fn deliver(&mut self, letters: &[Letter], seed: u64) -> Result<()> {
         self.fill(letters, seed)?;

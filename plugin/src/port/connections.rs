@@ -31,6 +31,8 @@ pub struct Connection {
     pub lanes: BTreeMap<i32, Lane>,
     /// The messages that it has sent, or that have arrived in its receives.
     pub messages: u64,
+    /// A receive that is too large for an eager message is among those that the sender has not been told of.
+    pub is_holding_up: bool,
     /// Once the peer has closed its end: how many messages it had sent or received.
     pub final_count: Option<u64>,
     /// NCCL has closed it, and the peer has not yet answered.

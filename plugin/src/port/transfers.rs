@@ -11,7 +11,7 @@ use crate::{Cause, Error, Result};
 /// Of eager messages to one peer that have no receive yet. The tcp provider keeps 64, and then stops reading.
 const MOST_AHEAD: u32 = 48;
 /// Credits for small receives wait until there are this many, or until the next tick.
-const MOST_OWED: usize = 24;
+const MOST_OWED: usize = 32;
 
 #[derive(Clone, Copy)]
 pub struct Buffer {
@@ -155,10 +155,11 @@ impl Port {
             let work = Work::Data { connection: id, region: buffer.region, request, index, is_receive: true };
             self.post_surely(|| Operation::TaggedReceive { tag, ignore: 0 }, span, work)?;
         }
+        self.owing.insert(id);
         if self.terms.eager_bytes == 0 || buffers.iter().any(|buffer| buffer.bytes > self.terms.eager_bytes) {
-            self.give_credits(id);
+            self.connections.entry(id).and_modify(|connection| connection.is_holding_up = true);
+            self.give_credits_if_needed(id);
         } else {
-            self.owing.insert(id);
             self.owed += buffers.len();
             if self.owed >= MOST_OWED {
                 self.give_all_credits();
@@ -168,8 +169,19 @@ impl Port {
         Ok(Some(request))
     }
 
+    /// A credit costs the sender a call into the kernel, so those of one tag wait until half of the last are used.
+    fn give_credits_if_needed(&mut self, id: Id) {
+        let Some(connection) = self.connections.get(&id).filter(|connection| connection.is_holding_up) else { return };
+        let unused = |lane: &Lane| lane.told.wrapping_sub(connection.messages as u32).cast_signed();
+        let is_low = |lane: &Lane| unused(lane) <= lane.posted.wrapping_sub(lane.told).cast_signed();
+        if connection.lanes.len() > 1 || connection.lanes.values().any(is_low) {
+            self.give_credits(id);
+        }
+    }
+
     fn give_credits(&mut self, id: Id) {
         let Some(connection) = self.connections.get_mut(&id) else { return };
+        connection.is_holding_up = false;
         let (peer, Some(remote)) = (connection.peer, connection.remote) else { return };
         let untold = connection.lanes.iter_mut().filter(|(_, lane)| lane.told != lane.posted);
         let credits = Vec::from_iter(untold.map(|(&tag, lane)| {
@@ -234,6 +246,7 @@ impl Port {
                 request.bytes[index] = bytes;
                 self.counters.received_bytes += bytes as u64;
                 self.line.iter_mut().for_each(|line| line.heard_from(connection.peer));
+                self.give_credits_if_needed(id);
             }
             Ok(_) => {}
             Err(error) => _ = request.failure.get_or_insert(error.within(&connection.label)),

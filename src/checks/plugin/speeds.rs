@@ -50,7 +50,7 @@ fn latency(bench: &Bench, nic: usize) -> Result<f64> {
         bench.context.link.barrier()?;
         let mut started = Instant::now();
         for (index, ping) in letters.chunks(1).enumerate() {
-            ways.iter().try_for_each(|way| way.carry(ping, ping, 1).map(drop))?;
+            ways.iter().try_for_each(|way| way.pass(ping))?;
             // The first round trip holds the wait for the later rank.
             if index == 0 {
                 started = Instant::now();
