@@ -1,5 +1,7 @@
 //! What this process holds, for finding leaks in a library that it has loaded.
 
+const CACHED_BYTES: f64 = 4096.0;
+
 /// Either amounts, or their growth in each of some cycles.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Footprint {
@@ -35,10 +37,11 @@ impl Footprint {
         self.combine(other, f64::min)
     }
 
-    /// Says what grows, if that is by half the smallest thing that can be leaked, or more.
-    pub fn as_leak(self) -> Option<String> {
+    /// Says what grows, if that is by half the smallest thing that can be leaked, or more. Over few `cycles`, it must
+    /// also be by more than the allocator's caches take.
+    pub fn as_leak(self, cycles: u32) -> Option<String> {
         let kinds = [
-            (self.heap_bytes, 32.0, "bytes of heap"),
+            (self.heap_bytes, (2.0 * CACHED_BYTES / f64::from(cycles)).max(32.0), "bytes of heap"),
             (self.descriptors, 1.0, "descriptors"),
             (self.mapped_pages, 1.0, "pages of memory"),
         ];

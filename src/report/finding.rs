@@ -127,7 +127,6 @@ codes! {
     CollectiveError "collective-error" Fail "If gpu.peers or net.plugin names a part, start there. If not, try another version of NCCL before blaming the links.";
     PluginHung "plugin-hung" Fail OTHER_PLUGIN;
     PluginCrashed "plugin-crashed" Fail OTHER_PLUGIN;
-    PluginLeaks "plugin-leaks" Fail OTHER_PLUGIN;
     PluginCorrupts "plugin-corrupts" Fail OTHER_PLUGIN;
     PortDown "port-down" Fail "Have the cable, the transceivers and the switch port checked. If it is not cabled yet, pass --uncabled; if it never will be, list required_ports in a profile.";
     PortSlow "port-slow" Fail "Have the cable and the transceivers replaced, and check the switch port's speed.";
@@ -195,6 +194,7 @@ codes! {
     PeerLinkReplays "peer-link-replays" Warn "Run again, and have this GPU reseated if the count keeps rising.";
     NcclKnownHang "nccl-known-hang" Warn "Install another version of NCCL.";
     PluginFragile "plugin-fragile" Warn "Update the plugin. Until then, give jobs a timeout of their own.";
+    PluginLeaks "plugin-leaks" Warn "Update the plugin. Long jobs that make many communicators may run out of memory.";
     PluginUnusable "plugin-unusable" Warn "If jobs are meant to use this plugin, check its libfabric and CUDA runtime. NCCL falls back to sockets in silence.";
     HidingSetting "hiding-setting" Warn "Remove or correct the setting.";
     JournalAtRisk "journal-at-risk" Warn "Give --out a folder on a disk with free space.";

@@ -156,7 +156,7 @@ impl<'b> Bench<'b> {
         self.count("cycles", stretches[1..].iter().map(|(count, _)| f64::from(*count)).sum(), "cycles")?;
         let least = stretches[1..].iter().map(|(_, growth)| *growth).reduce(Footprint::least).unwrap_or_default();
         self.count("leaked_heap", least.heap_bytes.max(0.0), "bytes per cycle")?;
-        least.as_leak().map_or(Ok(()), |leak| {
+        least.as_leak(stretches.iter().map(|(count, _)| *count).min().unwrap_or(1)).map_or(Ok(()), |leak| {
             Err(Trouble::Leak(format!("each connection that is opened and closed leaves {leak} behind")))
         })
     }

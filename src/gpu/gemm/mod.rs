@@ -195,6 +195,7 @@ impl<'d> Gemm<'d> {
     pub fn error_on_fp32_data(mut self) -> Result<f64> {
         self.operands.problem.data_type = DataType::Fp32;
         self.operands.fill()?;
+        self.operands.poison()?;
         self.checked = false;
         once(self.device, &mut self)?;
         Ok(self.operands.compare(Tolerance { absolute: f64::MAX, relative: 0.0 })?.relative_error)

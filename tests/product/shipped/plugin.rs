@@ -115,7 +115,7 @@ fn a_planted_crash_is_caught() {
 #[test]
 #[ignore = "needs the image"]
 fn a_planted_leak_is_caught() {
-    caught("leak", 1, "plugin-leaks", "bytes of heap behind");
+    caught("leak", 0, "plugin-leaks", "bytes of heap behind");
 }
 
 #[test]
