@@ -10,6 +10,7 @@ mod logs;
 mod net;
 mod node;
 mod profile;
+mod rdma;
 mod report;
 mod run;
 mod stats;

@@ -58,6 +58,7 @@ impl Judgement {
             unit,
             part,
             peer: None,
+            class: None,
             keep,
             floor: None,
             least_share: None,

@@ -17,6 +17,7 @@ mod memory_test;
 pub mod node;
 mod peers;
 pub mod plugin;
+pub mod rdma;
 pub mod selftest;
 pub mod shootout;
 pub mod team;
@@ -57,6 +58,7 @@ pub const MEASURED: &[&Check] = &[
     &peers::CHECK,
     &collectives::ON_NODE,
     &collectives::INFERENCE,
+    &rdma::CHECK,
     &plugin::CHECK,
     &collectives::THROUGH_PLUGIN,
     GEMM,

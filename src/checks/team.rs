@@ -5,15 +5,21 @@ use serde_json::Value;
 
 use super::detect::Sighting;
 use super::failure::Failure;
-use super::{Judgement, Settings, collectives, plugin};
+use super::{Judgement, Settings, collectives, plugin, rdma};
 use crate::net::Stack;
+use crate::node::Inventory;
 use crate::profile::Software;
+use crate::report::Metric;
 
 /// What a check can form its teams from.
 pub struct Stock<'s> {
     pub settings: &'s Settings,
     /// Those that may be loaded.
     pub gpus: &'s [&'s Sighting],
+    pub inventory: &'s Inventory,
+    /// The inventory is of this very machine.
+    pub is_live: bool,
+    pub uncabled: &'s [String],
     pub stack: &'s Stack,
     pub agreed: &'s Software,
     pub driver: Option<&'s str>,
@@ -34,17 +40,27 @@ pub struct Knobs {
     pub peer_kib: Option<u32>,
     pub sweep: Option<collectives::Sweep>,
     pub model: Option<collectives::Model>,
+    pub rdma: Option<rdma::Work>,
     pub trials: Option<plugin::Trials>,
+}
+
+/// Software that has to be found for a check.
+#[derive(PartialEq, Eq)]
+pub enum Uses {
+    Nccl,
+    Plugin,
+    Verbs,
 }
 
 pub struct Crewing {
     /// It is untested where no GPU can be loaded.
     pub needs_gpus: bool,
-    pub uses_nccl: bool,
-    pub uses_plugin: bool,
+    pub uses: &'static [Uses],
     pub form: fn(&Stock) -> Lineup,
     /// Says what it means that a team did not finish.
     pub blame: fn(&Fall) -> Judgement,
+    /// Says what only the metrics of all its teams together show.
+    pub conclude: fn(&[Metric]) -> Judgement,
 }
 
 /// Teams that work one after another, and what is known before any has.
@@ -70,6 +86,8 @@ pub struct Member {
     pub gpu: Option<usize>,
     /// It sees every GPU of the stock, in their order.
     pub sees_all: bool,
+    /// In place of those nearest to its GPU.
+    pub cpus: Option<Vec<usize>>,
     pub environment: Vec<(String, String)>,
     /// It is meant to die.
     pub is_expendable: bool,

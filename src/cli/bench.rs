@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Subcommand, value_parser};
 
-use super::collectives::{InferenceOptions, Job, NcclOptions, PeerOptions, PluginOptions};
+use super::knobs::{InferenceOptions, Job, NcclOptions, PeerOptions, PluginOptions, RdmaOptions};
 use super::run::fresh_seed;
 use super::text::{complain, finding, row, say, say_json, table};
 use super::{Exit, Failure, shootout};
@@ -35,6 +35,8 @@ pub enum Command {
     Nccl(NcclOptions),
     /// Layers of two GEMMs and an all-reduce, with the percentiles of a step's time
     DistInference(InferenceOptions),
+    /// Writes, reads and sends through the RDMA ports, in loopback and between them
+    Rdma(RdmaOptions),
     /// NCCL's network plugin alone: the one added to the image, or the node's, or qualify's own
     Plugin(PluginOptions),
     /// Arithmetic on all CPUs
@@ -140,6 +142,7 @@ pub fn run(command: &Command) -> Result<Exit, Failure> {
         Command::Peers(options) => return in_teams(options.job()),
         Command::Nccl(options) => return in_teams(options.job()?),
         Command::DistInference(options) => return in_teams(options.job()),
+        Command::Rdma(options) => return in_teams(options.job()),
         Command::Plugin(options) => return in_teams(options.job()?),
         Command::MemoryBandwidth(options) => ("gpu.memory-bandwidth", options),
         Command::HostCopy(options) => ("gpu.host-copy", options),
@@ -194,7 +197,12 @@ fn in_teams(Job { id, source, request, knobs }: Job) -> Result<Exit, Failure> {
         (judgements, true) => Ok(show(id, NODE, judgements, source.json)),
         (judgements, false) => {
             let reason = judgements.into_iter().flat_map(|judgement| judgement.findings).next_back();
-            let alone = "it takes two GPUs, or --ranks 2 to share one".into();
+            let alone = if crewing.needs_gpus {
+                "it takes two GPUs, or --ranks 2 to share one"
+            } else {
+                "no such port is active"
+            }
+            .into();
             Err(Failure::new(Exit::Incomplete, reason.map_or(alone, |reason| reason.message)))
         }
     }

@@ -1,11 +1,11 @@
 //! The command line: one file for each command.
 
 mod bench;
-mod collectives;
 mod exit;
 mod image;
 mod inventory;
 mod keygen;
+mod knobs;
 mod logs;
 mod plan;
 mod profile;

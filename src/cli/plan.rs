@@ -33,23 +33,24 @@ pub fn run(options: &Options) -> Result<Exit, Failure> {
         Some(site.lineup(crewing, &request.settings(), &usable))
     };
     let is_idle = |check: &Check| lineup(check).is_some_and(|lineup| lineup.teams.is_empty());
-    let mut stages = request.stages();
+    let stages = request.stages();
     let known = Vec::from_iter(stages.iter().flat_map(|stage| &stage.checks).filter_map(|check| lineup(check)));
-    stages.retain(|stage| !stage.checks.iter().all(|check| is_idle(check)));
     let mut rows = vec![row(["check", "time", "what it does"])];
     for id in request.check_ids() {
         let own = stages.iter().filter(|stage| stage.checks.iter().any(|check| check.id == id));
         rows.push(match checks::find(id) {
             Some(check) if check.needs.gpus() && gpus == 0 => row([id, "", "will not run: there is no GPU to test"]),
             Some(check) if is_idle(check) => {
-                row([id, "", "will not run: it needs a second GPU, or what is named below"])
+                row([id, "", "will not run: the node lacks the parts, or what is named below"])
             }
-            Some(check) => row([id, &span(own.map(|stage| stage.seconds(gpus)).sum::<f64>().ceil()), check.about]),
+            Some(check) => {
+                row([id, &span(own.map(|stage| site.planned_seconds(stage, &usable)).sum::<f64>().ceil()), check.about])
+            }
             None => row([id, "", checks::unmeasured().find(|check| check.0 == id).map_or("", |check| check.1)]),
         });
     }
     say(&table(&rows, &[1]));
-    let seconds: f64 = stages.iter().map(|stage| stage.seconds(gpus)).sum();
+    let seconds: f64 = stages.iter().map(|stage| site.planned_seconds(stage, &usable)).sum();
     say(&format!("\nThe {} suite would take about {}.", request.suite.name(), span(seconds.ceil())));
     request.departures().iter().for_each(|departure| say(&format!("Departure from the suite: {departure}.")));
 

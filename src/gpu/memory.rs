@@ -114,7 +114,12 @@ impl<'d> Sweeper<'d> {
     }
 
     pub fn write(&self, region: Region, pattern: Pattern) -> Result<()> {
-        self.sweep(&self.write, region, Pattern::default(), pattern.at(region.address), false)
+        self.write_copy(region, region, pattern)
+    }
+
+    /// Writes what `pattern` would put into `source`.
+    pub fn write_copy(&self, region: Region, source: Region, pattern: Pattern) -> Result<()> {
+        self.sweep(&self.write, region, Pattern::default(), pattern.at(source.address), false)
     }
 
     pub fn check(&self, region: Region, pattern: Pattern) -> Result<()> {

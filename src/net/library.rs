@@ -69,11 +69,12 @@ impl Shelf {
         Ok(())
     }
 
-    /// The last that was placed, and the files that must stay open for it.
-    pub fn finish(self) -> Option<(Library, Vec<File>)> {
-        let (files, mut libraries): (Vec<File>, Vec<Library>) = self.placed.into_iter().unzip();
-        let paths = libraries.iter().flat_map(|library| library.paths.clone()).collect();
-        Some((Library { paths, ..libraries.pop()? }, files))
+    /// One that was placed, and the files that must stay open for it.
+    pub fn finish(self, name: &str) -> Option<(Library, Vec<File>)> {
+        let (files, libraries): (Vec<File>, Vec<Library>) = self.placed.into_iter().unzip();
+        let wanted = libraries.iter().find(|library| library.name == name)?;
+        let paths = libraries.iter().chain([wanted]).flat_map(|library| library.paths.clone()).collect();
+        Some((Library { paths, ..wanted.clone() }, files))
     }
 }
 

@@ -11,6 +11,9 @@ use crate::image::{self, Payload};
 const NCCL_NAMES: [&str; 2] = ["libnccl.so", "librccl.so"];
 const PLUGIN_NAMES: [&str; 4] = ["libnccl-net-ofi.so", "libnccl-net-aws-ofi.so", "libnccl-net.so", "librccl-net.so"];
 const LIBFABRIC: &str = "libfabric.so.1";
+const VERBS: &str = "libibverbs.so.1";
+/// The kernel's drivers for which the image has the other half.
+const CARRIED_DRIVERS: [&str; 2] = ["mlx5_core", "efa"];
 /// Besides those in the loader's configuration.
 const SYSTEM_FOLDERS: [&str; 10] = [
     "/opt/amazon/ofi-nccl/lib",
@@ -40,6 +43,7 @@ pub struct Stack {
     /// Its paths start with those of the libfabric that it runs on.
     pub plugin: Option<Library>,
     pub libfabric: Option<Library>,
+    pub verbs: Option<Library>,
     /// Hold what was taken from packs.
     files: Vec<File>,
 }
@@ -88,10 +92,10 @@ impl Stack {
         let lacks = || image::Error::Lacks { pack: pack.into(), library: starts[0].into() };
         let wanted = wanted.or(names.first().filter(|_| names.len() == 1)).ok_or_else(lacks)?;
         // Nothing links the drivers of verbs. They make themselves known when they are loaded.
-        let drivers = names.iter().filter(|name| pack == "libfabric" && *name != wanted);
+        let drivers = names.iter().filter(|name| pack == "libfabric" && *name != LIBFABRIC);
         let placed = drivers.chain([wanted]).try_for_each(|name| shelf.place(name, origin));
         placed.map_err(|source| image::Error::File { path: format!("pack {pack}").into(), source })?;
-        Ok(shelf.finish().map(|(library, files)| {
+        Ok(shelf.finish(wanted).map(|(library, files)| {
             self.files.extend(files);
             library
         }))
@@ -136,7 +140,22 @@ impl Stack {
         Ok(())
     }
 
+    /// The image's is recent enough for dma-buf, so the node's is taken only for a card that needs another driver.
+    pub fn find_verbs<'d>(
+        &mut self,
+        payload: &Payload,
+        mut drivers: impl Iterator<Item = &'d str>,
+    ) -> image::Result<()> {
+        let installed = || on_node(&folders(true), &[VERBS], |_, _| true);
+        let preferred = drivers.any(|driver| !CARRIED_DRIVERS.contains(&driver)).then(installed).flatten();
+        self.verbs = match preferred {
+            None => self.take(payload, "libfabric", &[VERBS], Origin::Ours)?.or_else(installed),
+            preferred => preferred,
+        };
+        Ok(())
+    }
+
     pub fn libraries(&self) -> impl Iterator<Item = &Library> {
-        [&self.nccl, &self.plugin, &self.libfabric].into_iter().flatten()
+        [&self.nccl, &self.plugin, &self.libfabric, &self.verbs].into_iter().flatten()
     }
 }

@@ -124,6 +124,10 @@ impl Card {
         self.pci.map_or_else(|| self.kind.part(&self.name), |pci| self.kind.part(pci))
     }
 
+    pub fn is_efa(&self) -> bool {
+        self.id.as_ref().is_some_and(|id| id.starts_with("1d0f:efa"))
+    }
+
     pub fn port_part(&self, port: &Port) -> String {
         format!("{}/{}", self.part(), port.name)
     }
@@ -184,8 +188,7 @@ impl Root {
             return None;
         }
         let mut nic = Card::on_bus(Kind::Nic, device);
-        let is_efa = device.id.as_ref().is_some_and(|id| id.starts_with("1d0f:efa"));
-        nic.rdma = is_efa || device.vendor() == "15b3" || device.is_of_class("0207");
+        nic.rdma = nic.is_efa() || device.vendor() == "15b3" || device.is_of_class("0207");
         if let Some(first) = interfaces.first() {
             (nic.name, nic.uuid) = (first.clone(), self.text(format!("{folder}/net/{first}/address")));
         }

@@ -103,7 +103,7 @@ codes! {
     CopyError "copy-error" Fail "Have this GPU's PCIe path reseated, and check the host's memory. If it happens again, return the GPU.";
     HostMemoryError "host-memory-error" Fail "Find the DIMM in the BMC's log or with the vendor's memory test, and have it replaced.";
     Slow "slow" Fail "Check this GPU's cooling, power and PCIe link in this report. If they are sound, return it.";
-    AllSlow "all-slow" Fail "Check the node's cooling, power supply, clock settings and BIOS before blaming any GPU.";
+    AllSlow "all-slow" Fail "Check the node's cooling, power supply, clock settings and BIOS before blaming any one part.";
     SlowWhenHot "slow-when-hot" Fail "Have this GPU's heat sink and airflow checked.";
     EccUncorrectable "ecc-uncorrectable" Fail RETURN_GPU;
     RemapFailed "remap-failed" Fail RETURN_GPU;
@@ -131,6 +131,9 @@ codes! {
     PortDown "port-down" Fail "Have the cable, the transceivers and the switch port checked. If it is not cabled yet, pass --uncabled; if it never will be, list required_ports in a profile.";
     PortSlow "port-slow" Fail "Have the cable and the transceivers replaced, and check the switch port's speed.";
     PortErrors "port-errors" Fail "Have the fibre cleaned, and the cable and the transceivers reseated or replaced.";
+    NicSlow "nic-slow" Fail "Check this NIC's PCIe link, ACS and firmware in this report. If only its speeds on the wire are low, have its cable replaced.";
+    NicError "nic-error" Fail "Reload the NIC's driver and run again. If it happens again, have the NIC replaced.";
+    NicCorrupts "nic-corrupts" Fail "If the memory tests pass, have this NIC replaced.";
     SlowCore "slow-core" Fail "Have this processor's cooling checked. If it is sound, return the processor.";
     SlowMemory "slow-memory" Fail "Have this socket's DIMMs counted and reseated, and check their speed in the BIOS.";
     DiskError "disk-error" Fail "Have the drive that holds this folder replaced.";
@@ -163,6 +166,7 @@ codes! {
     PluginError "plugin-error" Incomplete OTHER_PLUGIN;
     PluginBypassed "plugin-bypassed" Incomplete "Look in /etc/nccl.conf for settings that choose another network.";
     Uncabled "port-uncabled" Incomplete "Run again once the port is cabled.";
+    PortUnreachable "port-unreachable" Incomplete "Have its cable and its switch port checked. If it is on a fabric of its own, leave it out with --uncabled.";
     NoSubnetManager "no-subnet-manager" Incomplete "Start a subnet manager, and run again. If other ports on the fabric are active, have the switch port checked.";
     Interrupted "interrupted" Incomplete "Run again, to the end.";
     RunDied "run-died" Incomplete "Find out from the BMC's and the kernel's logs why the node or the run stopped. A node that dies under load has a power or cooling fault.";

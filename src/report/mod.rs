@@ -122,6 +122,9 @@ pub struct Metric {
     /// The other end, for a measurement between two parts.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub peer: Option<String>,
+    /// In place of the class of its part.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub class: Option<String>,
     pub keep: Keep,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub floor: Option<f64>,

@@ -23,10 +23,12 @@ fn below_floor(metric: &Metric) -> Option<String> {
 }
 
 fn shortfall(metric: &Metric, metrics: &[&Metric], parts: &[Part]) -> Option<(Code, String, String)> {
-    let class = |id: &str| parts.iter().find(|part| part.id == id).and_then(|part| part.class.as_ref());
-    let is_sibling = |other: &Metric| {
-        other.name == metric.name && other.part != metric.part && class(&other.part) == class(&metric.part)
+    let class = |metric: &Metric| {
+        metric.class.clone().or_else(|| parts.iter().find(|part| part.id == metric.part)?.class.clone())
     };
+    let (slow, kind) = if metric.part.starts_with("nic:") { (Code::NicSlow, "port") } else { (Code::Slow, "GPU") };
+    let is_sibling =
+        |other: &Metric| other.name == metric.name && other.part != metric.part && class(other) == class(metric);
     let siblings: Vec<&Metric> = metrics.iter().copied().filter(|other| is_sibling(other)).collect();
     let usual = median(siblings.iter().map(|sibling| sibling.value));
     let of_part = |code, text| Some((code, metric.part.clone(), text));
@@ -34,7 +36,7 @@ fn shortfall(metric: &Metric, metrics: &[&Metric], parts: &[Part]) -> Option<(Co
     if let Some((usual, share)) = usual.zip(metric.least_share).filter(|(usual, share)| metric.value < usual * share) {
         let (percent, least) = (100.0 * metric.value / usual, 100.0 * share);
         return of_part(
-            Code::Slow,
+            slow,
             format!(
                 "{}, {percent:.0}% of its siblings' {} where {least:.0}% is the least",
                 shown(metric),
@@ -45,9 +47,9 @@ fn shortfall(metric: &Metric, metrics: &[&Metric], parts: &[Part]) -> Option<(Co
     if let Some(text) = below_floor(metric) {
         let all_alike = !siblings.is_empty() && siblings.iter().all(|sibling| below_floor(sibling).is_some());
         return if all_alike {
-            Some((Code::AllSlow, NODE.to_owned(), format!("on every GPU, {text}")))
+            Some((Code::AllSlow, NODE.to_owned(), format!("on every {kind}, {text}")))
         } else {
-            of_part(Code::Slow, text)
+            of_part(slow, text)
         };
     }
     let cold_name = metric.name.strip_suffix(HOT)?;

@@ -261,3 +261,11 @@ impl Fold {
         report
     }
 }
+
+/// What a report would find in one check.
+#[cfg(test)]
+pub fn findings_of(judgement: Judgement) -> Vec<Finding> {
+    let mut check = Check { finished: true, ..Check::default() };
+    check.add(&judgement, None);
+    Fold::default().result(&check, &[]).findings
+}

@@ -21,6 +21,8 @@ mod telemetry;
 pub mod worker;
 
 pub use fold::Fold;
+#[cfg(test)]
+pub use fold::findings_of;
 pub use log::Progress;
 pub use protocol::Task;
 pub use site::Site;

@@ -2,9 +2,9 @@
 
 use super::shift::Shift;
 use super::site::TICK;
-use super::{Error, Request, Site};
+use super::{Error, Request, Site, Stage};
 use crate::checks::detect::Sighting;
-use crate::checks::team::{Crewing, Lineup, Stock};
+use crate::checks::team::{Crewing, Lineup, Stock, Uses};
 use crate::checks::{Check, Judgement, Settings};
 use crate::net::Stack;
 use crate::profile::KnownHang;
@@ -21,16 +21,20 @@ impl Site {
     /// Finds the software that the request's checks use.
     pub fn equip(&mut self, request: &Request) -> Result<(), Error> {
         let Self { payload, root, inventory, .. } = self;
-        let uses = |what: fn(&Crewing) -> bool| request.measured().filter_map(|check| check.needs.crewing()).any(what);
+        let uses = |what| {
+            request.measured().filter_map(|check| check.needs.crewing()).any(|crewing| crewing.uses.contains(&what))
+        };
         // EFA is not IP, so nothing listens on a network. With verbs, rdma_cm would.
-        let has_efa = root.is_live()
-            && inventory.ports().any(|(card, _)| card.id.as_ref().is_some_and(|id| id.starts_with("1d0f:efa")));
+        let has_efa = root.is_live() && inventory.ports().any(|(card, _)| card.is_efa());
         let provider = request.provider.clone().unwrap_or(if has_efa { "efa" } else { "tcp" }.into());
         let mut stack = Stack::default();
-        if uses(|crewing| crewing.uses_nccl) {
+        if uses(Uses::Nccl) {
             stack.find_nccl(payload, root.is_live())?;
         }
-        if uses(|crewing| crewing.uses_plugin) {
+        if uses(Uses::Verbs) && root.is_live() && inventory.ports().next().is_some() {
+            stack.find_verbs(payload, inventory.ports().filter_map(|(card, _)| card.driver.as_deref()))?;
+        }
+        if uses(Uses::Plugin) {
             stack.find_plugin(payload, root.is_live(), request.own_plugin, !provider.starts_with("tcp"))?;
         }
         self.outfit =
@@ -43,6 +47,9 @@ impl Site {
         (crewing.form)(&Stock {
             settings,
             gpus,
+            inventory: &self.inventory,
+            is_live: self.root.is_live(),
+            uncabled: &self.uncabled,
             stack,
             agreed: &self.profile.software,
             driver: self.inventory.host.versions.get("nvidia").map(String::as_str),
@@ -51,6 +58,19 @@ impl Site {
             hangs,
             patience_seconds: self.patience.as_secs_f64(),
         })
+    }
+
+    /// How long a stage should take with these GPUs.
+    pub fn planned_seconds(&self, stage: &Stage, gpus: &[&Sighting]) -> f64 {
+        let usual = stage.seconds(gpus.len());
+        let [check] = stage.checks[..] else { return usual };
+        let Some(crewing) = check.needs.crewing().filter(|crewing| !(crewing.needs_gpus && gpus.is_empty())) else {
+            return usual;
+        };
+        match self.lineup(crewing, &stage.settings, gpus).teams {
+            teams if teams.is_empty() || usual == 0.0 => teams.iter().map(|team| team.seconds).sum(),
+            _ => usual,
+        }
     }
 
     /// Runs the teams of a check. Returns all judgements, and whether any team ran.
@@ -76,6 +96,8 @@ impl Site {
                 break;
             }
         }
+        let metrics = Vec::from_iter(judgements.iter().flat_map(|judgement| judgement.metrics.clone()));
+        judgements.push((crewing.conclude)(&metrics));
         (judgements, !teams.is_empty())
     }
 }

@@ -37,7 +37,7 @@ pub struct Site {
     /// The user's, over the node's platform.
     pub profile: Profile,
     nccl_file: Option<NcclFile>,
-    uncabled: Vec<String>,
+    pub(super) uncabled: Vec<String>,
     /// The GPUs that NVML has, once they have been surveyed.
     watched: Option<Vec<PciAddress>>,
     pub(super) crew: Crew,
@@ -131,7 +131,7 @@ impl Site {
         let module =
             identity.and_then(|identity| self.module.as_deref().or(self.payload.cuda_module(identity.architecture)));
         let module = module.unwrap_or_default();
-        let cpus = gpu.and_then(|gpu| gpu.bus.as_ref()).map(|bus| bus.local_cpus.clone()).unwrap_or_default();
+        let cpus = member.cpus.clone().or_else(|| Some(gpu?.bus.as_ref()?.local_cpus.clone())).unwrap_or_default();
         let team =
             if let Task::Check { id, .. } = &task { crate::checks::find(id).map_or("", |check| check.id) } else { "" };
         let order =

@@ -153,6 +153,7 @@ impl<'r> Supervisor<'r> {
         }
         let gpus = self.gpus().0;
         let Lineup { teams, known } = self.site.lineup(crewing, &stage.settings, &gpus);
+        let mut metrics = Vec::new();
         self.log.judged(check.id, known);
         for team in &teams {
             self.monitor.expect_processes(team.members.len());
@@ -161,6 +162,7 @@ impl<'r> Supervisor<'r> {
                 let event = self.pump();
                 if let Some((reading, subject)) = shift.take(&mut self.site, event) {
                     let judgement = self.judge_reading(check, subject, None, reading, false);
+                    metrics.extend(judgement.metrics.clone());
                     self.log.judged(check.id, judgement);
                 }
                 if self.site.is_interrupted() || !shift.parts().all(|part| self.may_load(part)) {
@@ -169,12 +171,14 @@ impl<'r> Supervisor<'r> {
             }
             self.monitor.expect_processes(1);
             if let Some(blame) = shift.blame(crewing) {
+                metrics.extend(blame.metrics.clone());
                 self.log.judged(check.id, blame);
                 if team.is_vital || self.site.is_interrupted() {
                     break;
                 }
             }
         }
+        self.log.judged(check.id, (crewing.conclude)(&metrics));
         !teams.is_empty()
     }
 
@@ -222,7 +226,7 @@ impl<'r> Supervisor<'r> {
         jobs.values().map(|job| job.check.id).collect()
     }
 
-    fn run_stages(&mut self, stages: &[Stage], gpus: usize) {
+    fn run_stages(&mut self, stages: &[Stage], seconds: &[f64]) {
         while !self.monitor.is_ready() && !self.site.is_interrupted() {
             self.pump();
         }
@@ -230,8 +234,8 @@ impl<'r> Supervisor<'r> {
             let (started, later) = (self.log.recorder.now(), &stages[index + 1..]);
             if self.site.is_interrupted() {
                 return;
-            } else if stage.seconds(gpus) > 0.0 {
-                self.log.stage(&stage.name, stage.seconds(gpus), planned_seconds(&stages[index..], gpus));
+            } else if seconds[index] > 0.0 {
+                self.log.stage(&stage.name, seconds[index], seconds[index..].iter().sum());
             }
             let ran = self.run_stage(stage);
             self.inspector.read_counters(&self.site, &mut self.log, false);
@@ -265,10 +269,6 @@ impl<'r> Supervisor<'r> {
             .for_each(|judgement| self.log.judged(health::ID, judgement));
         self.log.ran(health::ID, since, !survey.gpus.is_empty(), true);
     }
-}
-
-fn planned_seconds(stages: &[Stage], gpus: usize) -> f64 {
-    stages.iter().map(|stage| stage.seconds(gpus)).sum()
 }
 
 fn begin<'s>(request: &Request, site: &Site, out: Option<&Path>, signer: &'s Signer) -> Result<Recorder<'s>, Error> {
@@ -352,21 +352,26 @@ pub fn run(
 
     let (stages, mut inspector) = (request.stages(), Inspector::new(request, &site));
     let survey = request.involves_gpus().then(|| {
-        log.stage("survey", 1.0, 1.0 + planned_seconds(&stages, site.inventory.gpus.len()));
+        log.stage(
+            "survey",
+            1.0,
+            1.0 + stages.iter().map(|stage| stage.seconds(site.inventory.gpus.len())).sum::<f64>(),
+        );
         site.survey()
     });
     let survey = survey.as_ref();
-    let gpus = survey.map_or(0, |survey| survey.usable().count());
-    record_survey(&mut log, request, &site, survey, planned_seconds(&stages, gpus));
+    let gpus = Vec::from_iter(survey.iter().flat_map(|survey| survey.usable()));
+    let seconds = Vec::from_iter(stages.iter().map(|stage| site.planned_seconds(stage, &gpus)));
+    record_survey(&mut log, request, &site, survey, seconds.iter().sum());
     inspector.begin(&site, &mut log);
 
     let watched_since = log.recorder.now();
-    let telemetry = Telemetry::new(planned_seconds(&stages, gpus), watched_since, site.root.activity());
+    let telemetry = Telemetry::new(seconds.iter().sum(), watched_since, site.root.activity());
     let monitor = Monitor::start(&mut site, survey, inspector.log_is_whole(), telemetry);
     let host_only = survey.is_some_and(|survey| survey.is_host_only(site.profile.gpus, request.allow_no_gpu));
     let mut supervisor =
         Supervisor { request, survey, host_only, site, monitor, inspector, log, last_pumped: Instant::now() };
-    supervisor.run_stages(&stages, gpus);
+    supervisor.run_stages(&stages, &seconds);
     supervisor.end_watch(watched_since);
     supervisor.inspector.end(&supervisor.site, &supervisor.monitor, &mut supervisor.log);
 

@@ -1,5 +1,6 @@
 //! Builds and tests qualify: `cargo xtask image | kernels | lint | test`.
 
+mod guest;
 mod image;
 mod kernels;
 mod packs;

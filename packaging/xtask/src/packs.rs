@@ -55,8 +55,11 @@ pub fn gather(pack: &str, staging: &Path) -> Result<PathBuf> {
     fs::create_dir(folder.join("licences"))?;
     for package in packages(pack)? {
         for library in &package.libraries {
-            fs::copy(package.folder.join("lib").join(library), folder.join(library))
-                .with_context(|| format!("{} has no {library}", package.name))?;
+            fs::copy(
+                package.folder.join("lib").join(library),
+                folder.join(library.rsplit('/').next().unwrap_or(library)),
+            )
+            .with_context(|| format!("{} has no {library}", package.name))?;
         }
         let places = ["info/licenses", "share/licenses"].map(|place| package.folder.join(place));
         let licences =

@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Result, bail, ensure};
 
-use crate::{cargo, image, kernels, plugin, run, target_dir, toolchain};
+use crate::{cargo, guest, image, kernels, plugin, run, target_dir, toolchain};
 
 fn works(program: &str, arguments: &[&str]) -> bool {
     Command::new(program)
@@ -25,7 +25,9 @@ fn is_installed(program: &str) -> bool {
 
 /// Installs a Debian package if its program is missing and that takes no password.
 fn install(program: &str, package: &str) -> Result<()> {
-    let script = format!("apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install --yes {package}");
+    let script = format!(
+        "apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends {package}"
+    );
     let installed =
         is_installed(program) || works("sh", &["-c", &script]) || works("sudo", &["-n", "sh", "-c", &script]);
     ensure!(installed, "{program} is missing, and the Debian package {package} could not be installed");
@@ -48,6 +50,11 @@ fn namespaces() -> Result<()> {
     Ok(())
 }
 
+fn qemu() -> Result<()> {
+    guest::PROGRAMS.iter().try_for_each(|(program, package)| install(program, package))?;
+    guest::fetch_kernel()
+}
+
 pub fn run_all(filter: Option<&str>) -> Result<()> {
     let toolchain = toolchain::fetch();
     if let Ok(toolchain) = &toolchain {
@@ -62,6 +69,7 @@ pub fn run_all(filter: Option<&str>) -> Result<()> {
         let mut tests = cargo();
         tests.args(["test", "--locked", "--no-fail-fast", "--package", "qualify", "--", "--include-ignored"]);
         tests.env("QUALIFY_STAND_IN", target_dir().join("release/libstand_in.so"));
+        tests.env("QUALIFY_GUEST", target_dir().join("guest"));
         tests.env("QUALIFY_TOOLCHAIN", target_dir().join("toolchain"));
         tests
     };
@@ -70,10 +78,16 @@ pub fn run_all(filter: Option<&str>) -> Result<()> {
         ("shipped::", toolchain.map(drop)),
         ("corpus_", corpus()),
         ("openssh_", install("ssh-keygen", "openssh-client")),
+        ("guest::", qemu()),
         ("namespace_", namespaces()),
     ];
     let unmet: Vec<_> = needs.iter().filter_map(|(word, met)| Some((*word, met.as_ref().err()?))).collect();
-    run(tests().args(filter).args(unmet.iter().flat_map(|(word, _)| ["--skip", word])))?;
+    let is_benchmark = filter.is_some_and(|filter| filter.contains("benchmark_"));
+    if is_benchmark {
+        install("ib_write_bw", "perftest ibverbs-providers")?;
+    }
+    let mode: &[&str] = if is_benchmark { &["--nocapture"] } else { &["--skip", "benchmark_"] };
+    run(tests().args(filter).args(mode).args(unmet.iter().flat_map(|(word, _)| ["--skip", word])))?;
     for (word, reason) in &unmet {
         let listing = tests().args(["--list", word]).stderr(Stdio::null()).output()?.stdout;
         println!("\nThese tests were left out, because {reason:#}:");

@@ -12,7 +12,7 @@ pub use sweep::{Case, Sweep};
 
 use super::answers::{describe_integrity, judge_proof};
 use super::failure::Failure;
-use super::team::{self, Crewing, Fall, Lineup, Member, Stock, Team, environment};
+use super::team::{self, Crewing, Fall, Lineup, Member, Stock, Team, Uses, environment};
 use super::{Check, Judgement, Needs, Subject, names, plugin};
 use crate::gpu::Cause;
 use crate::gpu::gemm::Proof;
@@ -22,8 +22,13 @@ use crate::net::Library;
 use crate::profile::KnownHang;
 use crate::report::{Code, Finding, Keep, NODE};
 
-const CREWING: Crewing =
-    Crewing { needs_gpus: true, uses_nccl: true, uses_plugin: false, form: |_| Lineup::default(), blame };
+const CREWING: Crewing = Crewing {
+    needs_gpus: true,
+    uses: &[Uses::Nccl],
+    conclude: |_| Judgement::default(),
+    form: |_| Lineup::default(),
+    blame,
+};
 /// NCCL's start, on eight GPUs.
 const START_SECONDS: f64 = 6.0;
 
@@ -53,7 +58,7 @@ pub const THROUGH_PLUGIN: Check = Check {
     id: "net.collectives",
     about: "NCCL's six collectives, forced through the network plugin on loopback",
     needs: Needs::Teams(Crewing {
-        uses_plugin: true,
+        uses: &[Uses::Nccl, Uses::Plugin],
         form: |stock| form(stock, Work::Sweep(Sweep::through_plugin(stock.settings)), true),
         ..CREWING
     }),
@@ -134,7 +139,7 @@ fn members(stock: &Stock, ranks: usize, plugin: Option<&Library>) -> Vec<Member>
     let member = |rank: usize| {
         let host = are_apart.then(|| ("NCCL_HOSTID".to_owned(), format!("qualify-{rank}")));
         let environment = shared.iter().cloned().chain(host).collect();
-        Member { gpu: Some(rank % gpus), sees_all: !are_apart, environment, is_expendable: false }
+        Member { gpu: Some(rank % gpus), sees_all: !are_apart, environment, ..Member::default() }
     };
     (0..ranks).map(member).collect()
 }

@@ -6,7 +6,7 @@ mod measure;
 use serde::{Deserialize, Serialize};
 
 use super::team::{Crewing, Lineup, Member, Stock, Team};
-use super::{Check, Needs, Settings, names};
+use super::{Check, Judgement, Needs, Settings, names};
 use crate::gpu::abi::MOST_PEERS;
 use crate::gpu::nvml::PeerLink;
 use crate::gpu::tally::Integrity;
@@ -19,8 +19,8 @@ pub const CHECK: Check = Check {
     about: "checked copies between every pair of GPUs and among all, an all-reduce, and NVLink's counters",
     needs: Needs::Teams(Crewing {
         needs_gpus: true,
-        uses_nccl: false,
-        uses_plugin: false,
+        uses: &[],
+        conclude: |_| Judgement::default(),
         form,
         blame: |fall| fall.failure.judge(CHECK_ID, fall.part, false).into(),
     }),

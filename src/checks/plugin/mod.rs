@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::failure::Failure;
-use super::team::{self, Crewing, Fall, Lineup, Member, Stock, Team, environment};
+use super::team::{self, Crewing, Fall, Lineup, Member, Stock, Team, Uses, environment};
 use super::{Check, Judgement, Needs, Settings, Subject, names};
 use crate::gpu::timing::Rate;
 use crate::net::abi::{DMA_BUF, GPU_MEMORY};
@@ -19,7 +19,13 @@ use crate::report::{Code, Finding, Keep, NODE};
 pub const CHECK: Check = Check {
     id: "net.plugin",
     about: "NCCL's network plugin alone: checked transfers, speeds, leaks, and what it does when peers fail",
-    needs: Needs::Teams(Crewing { needs_gpus: false, uses_nccl: false, uses_plugin: true, form, blame }),
+    needs: Needs::Teams(Crewing {
+        needs_gpus: false,
+        uses: &[Uses::Plugin],
+        form,
+        blame,
+        conclude: |_| Judgement::default(),
+    }),
     seconds: |settings, _| if settings.quick { 1.0 } else { 6.0 + settings.seconds(0.0, 2.0) },
     rates: |_| names(["bandwidth_524288", "bandwidth_4194304"]),
     measure: trials::measure,

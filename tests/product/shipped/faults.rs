@@ -37,7 +37,15 @@ fn eight_healthy_gpus_pass() {
     let not_passed = items(&report.json["checks"]).filter(|check| check["status"] != "pass").map(|check| &check["id"]);
     assert_eq!(
         Vec::from_iter(not_passed),
-        ["node.ports", "node.nccl-topology", "node.counters", "gpu.nccl", "gpu.dist-inference", "net.collectives"]
+        [
+            "node.ports",
+            "node.nccl-topology",
+            "node.counters",
+            "gpu.nccl",
+            "gpu.dist-inference",
+            "net.rdma",
+            "net.collectives"
+        ]
     );
     for (check, metrics) in [
         ("gpu.gemm", &["fp64_64x64x64", "tf32_64x64x64", "e5m2_64x64x64", "int8_64x64x64"][..]),

@@ -7,6 +7,7 @@ mod detection;
 mod endings;
 mod facts;
 mod faults;
+mod guest;
 mod image;
 mod node;
 mod peers;

@@ -1,4 +1,4 @@
-//! The knobs of `qualify bench peers`, `nccl`, `dist-inference` and `plugin`.
+//! The knobs of `qualify bench peers`, `nccl`, `dist-inference`, `rdma` and `plugin`.
 
 use std::path::PathBuf;
 
@@ -9,10 +9,12 @@ use super::bench::Source;
 use super::run::seconds;
 use crate::checks::collectives::{Case, Model, Sweep};
 use crate::checks::plugin::{Trial, Trials};
+use crate::checks::rdma;
 use crate::checks::team::Knobs;
 use crate::gpu::gemm::DataType;
 use crate::gpu::nccl::Collective;
 use crate::gpu::terms::Element;
+use crate::rdma::verbs::Verb;
 use crate::run::Request;
 
 const LARGEST_BYTES: u64 = 64 << 30;
@@ -113,6 +115,24 @@ pub struct InferenceOptions {
     graph: bool,
     #[command(flatten)]
     ranks: Ranks,
+}
+
+#[derive(Args)]
+pub struct RdmaOptions {
+    /// The ports, like mlx5_0 or mlx5_0:1 [default: all that are active]
+    #[arg(long = "port", value_name = "PORT,..", value_delimiter = ',')]
+    ports: Vec<String>,
+    /// The operations [default: all]
+    #[arg(long = "op", value_name = "OP,..", value_enum, value_delimiter = ',')]
+    verbs: Vec<Verb>,
+    /// The size of each message
+    #[arg(long, default_value_t = 1024, value_parser = value_parser!(u32).range(1..=1 << 20))]
+    kib: u32,
+    /// The time of each of a speed's three samples
+    #[arg(long, value_name = "TIME", default_value = "200ms", value_parser = seconds)]
+    duration: f64,
+    #[command(flatten)]
+    source: Source,
 }
 
 #[derive(Args)]
@@ -220,6 +240,15 @@ impl InferenceOptions {
         let Self { data_type, batch, input, hidden, layers, steps, warm_up, graph, .. } = *self;
         let model = Model { data_type, batch, input, hidden, layers, steps, warm_up_steps: warm_up, graph };
         self.ranks.job("gpu.dist-inference", Knobs { model: Some(model), ..Knobs::default() })
+    }
+}
+
+impl RdmaOptions {
+    pub fn job(&self) -> Job<'_> {
+        let (verbs, message_bytes) = (or_all(&self.verbs), (self.kib as usize) << 10);
+        let work = rdma::Work { verbs, message_bytes, seconds: self.duration, ports: self.ports.clone() };
+        let knobs = Knobs { rdma: Some(work), ..Knobs::default() };
+        Job { id: "net.rdma", source: &self.source, request: self.source.request(), knobs }
     }
 }
 

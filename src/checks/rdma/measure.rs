@@ -1,0 +1,198 @@
+//! One end of one connection. Rank 0 is the active end.
+
+use std::os::fd::AsRawFd;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use memmap2::MmapMut;
+
+use super::{Direction, Reading, Role, SAMPLES};
+use crate::checks::answers::describe_integrity;
+use crate::checks::{Context, Settings};
+use crate::gpu::abi::{Pattern, random};
+use crate::gpu::memory::{Region, Sweeper};
+use crate::gpu::timing::Rate;
+use crate::gpu::{self, Cause, Device, Place};
+use crate::rdma::traffic::Traffic;
+use crate::rdma::verbs::{Connection, Verb, Window};
+use crate::rdma::{Error, Result};
+use crate::stats::median;
+
+/// The memory that a stream goes round in: within the usual limit on locked memory, and a GPU's whole pages.
+const WINDOW_BYTES: usize = 4 << 20;
+const ROUND_TRIPS: usize = 200;
+
+/// Registered memory. It is never freed, since the NIC may still write to it after a failure.
+enum Memory<'d> {
+    Host(&'static [AtomicU64]),
+    Gpu(&'d dyn Device, Box<Sweeper<'d>>, Region),
+}
+
+#[allow(unsafe_code)]
+fn host_words(bytes: usize) -> Result<&'static [AtomicU64]> {
+    let mapped = Box::leak(Box::new(MmapMut::map_anon(bytes).map_err(|cause| Error::Environment(cause.to_string()))?));
+    // SAFETY: the mapping is aligned, is never unmapped, and is reached only through these words.
+    Ok(unsafe { std::slice::from_raw_parts(mapped.as_mut_ptr().cast(), bytes / 8) })
+}
+
+fn verify_words(words: &[AtomicU64], expected: impl Fn(u64) -> u64) -> Result<()> {
+    let mut wrong = (0..).zip(words).map(|(index, word)| (index, word.load(Ordering::Acquire), expected(index)));
+    wrong.find(|(_, actual, expected)| actual != expected).map_or(Ok(()), |(index, actual, expected)| {
+        Err(Error::Corrupt(format!(
+            "The word at byte {} arrived as {actual:#018x}, and was sent as {expected:#018x}.",
+            8 * index
+        )))
+    })
+}
+
+impl Memory<'_> {
+    /// Host and GPU make the same words: each is its own offset, with the seed's bits flipped.
+    fn fill(&self, seed: u64) -> Result<()> {
+        match self {
+            Self::Host(words) => {
+                (0..).zip(*words).for_each(|(index, word)| word.store((8 * index) ^ seed, Ordering::Relaxed))
+            }
+            Self::Gpu(device, sweeper, region) => {
+                sweeper.write_copy(
+                    *region,
+                    Region { address: 0, ..*region },
+                    Pattern { invert: seed, ..Pattern::own_address() },
+                )?;
+                device.finish()?;
+            }
+        }
+        Ok(())
+    }
+
+    fn verify(&self, seed: u64, bytes: usize) -> Result<()> {
+        match self {
+            Self::Host(words) => verify_words(&words[..bytes / 8], |index| (8 * index) ^ seed),
+            Self::Gpu(_, sweeper, region) => {
+                let region = region.part(0, bytes as u64);
+                sweeper.check_copy(
+                    region,
+                    Region { address: 0, ..region },
+                    Pattern { invert: seed, ..Pattern::own_address() },
+                )?;
+                let integrity = sweeper.tally.take()?;
+                if integrity.is_clean() { Ok(()) } else { Err(Error::Corrupt(describe_integrity(&integrity))) }
+            }
+        }
+    }
+}
+
+/// Returns the memory, its window, and the way in which the NIC reaches it.
+fn on_gpu<'d>(device: &'d dyn Device, connection: &Connection, bytes: usize) -> Result<(Memory<'d>, Window, String)> {
+    let region = Box::leak(Box::new(device.buffer(bytes as u64, Place::Device)?)).region();
+    let exported = device.export_dma_buf(region.address, region.bytes);
+    let as_dma_buf =
+        exported.and_then(|exported| connection.register(region.address, bytes, Some(exported.as_raw_fd()), true).ok());
+    let (window, way) = match as_dma_buf {
+        Some(window) => (window, "dma-buf"),
+        None => (connection.register(region.address, bytes, None, true)?, "peermem"),
+    };
+    Ok((Memory::Gpu(device, Sweeper::new(device)?.into(), region), window, way.into()))
+}
+
+struct Side<'s> {
+    context: &'s Context<'s>,
+    role: &'s Role,
+    connection: &'s Connection,
+    seed: u64,
+    plants: bool,
+}
+
+impl Side<'_> {
+    fn traffic(&self, own: Window) -> Result<Traffic<'_>> {
+        let windows = [own, self.context.exchange(&own)?[1 - self.context.rank]];
+        let patience = Duration::from_secs_f64(self.role.patience_seconds);
+        Ok(Traffic { connection: self.connection, windows, is_active: self.context.rank == 0, patience })
+    }
+
+    fn next_seed(&mut self) -> u64 {
+        self.seed = random(self.seed, 1);
+        self.seed
+    }
+
+    /// `memories` are the host's and perhaps the GPU's.
+    fn bandwidth(
+        &mut self,
+        verb: Verb,
+        direction: Direction,
+        memories: &[(Memory, Window)],
+        bytes: usize,
+    ) -> Result<Rate> {
+        let (work, is_source) = (&self.role.work, (self.context.rank == 0) != (verb == Verb::Read));
+        let (memory, window) = &memories[usize::from(if is_source { direction.from_gpu } else { direction.to_gpu })];
+        let (slots, mut samples) = (bytes / work.message_bytes, Vec::new());
+        // The first sample is one lap. It warms up, and tells how many fill the time.
+        let mut count = slots as u64;
+        for _ in 0..=SAMPLES {
+            let seed = self.next_seed();
+            if is_source {
+                memory.fill(seed ^ u64::from(self.plants) << 3)?;
+            }
+            let seconds = self.traffic(*window)?.stream(verb, work.message_bytes, slots, count)?;
+            let seconds = self.context.exchange(&seconds)?[0].max(1e-9);
+            if !is_source {
+                memory.verify(seed, slots * work.message_bytes)?;
+            }
+            samples.push(count as f64 * work.message_bytes as f64 / 1e9 / seconds);
+            count = ((count as f64 * work.seconds / seconds) as u64).max(slots as u64);
+        }
+        Ok(Rate::median_of(samples.split_off(1)))
+    }
+
+    fn latency(&mut self, verb: Verb, words: &[AtomicU64], window: Window) -> Result<f64> {
+        // No word is zero, which is how one that has landed is known.
+        let (seed, (sent, landed)) = (self.next_seed(), words[..2 * ROUND_TRIPS].split_at(ROUND_TRIPS));
+        let word = |index: u64| random(seed, index) | 1;
+        (0..).zip(sent).for_each(|(index, place)| place.store(word(index), Ordering::Relaxed));
+        landed.iter().for_each(|place| place.store(0, Ordering::Relaxed));
+        let times =
+            self.traffic(window)?.round_trips(verb, ROUND_TRIPS, |index| landed[index].load(Ordering::Acquire) != 0)?;
+        self.context.link.barrier()?;
+        if verb != Verb::Read || self.context.rank == 0 {
+            verify_words(landed, word)?;
+        }
+        Ok(1e6 * median(times).unwrap_or(0.0))
+    }
+}
+
+fn exercise(settings: &Settings, context: &Context, role: &Role) -> Result<()> {
+    let end = &role.ends[context.rank];
+    let connection = &Connection::open(role.verbs.load()?, &end.name)?;
+    let bytes = WINDOW_BYTES.max(role.work.message_bytes.next_multiple_of(2 << 20));
+    let device = end.has_gpu.then(context.open).transpose()?;
+    let (words, few) = (host_words(bytes)?, host_words(4096)?);
+    let mut memories = vec![(Memory::Host(words), connection.register(words.as_ptr() as u64, bytes, None, true)?)];
+    let ordered = connection.register(few.as_ptr() as u64, 4096, None, false)?;
+    let way = device.as_deref().map(|device| {
+        let (memory, window, way) = on_gpu(device, connection, bytes).map_err(|cause| cause.to_string())?;
+        memories.push((memory, window));
+        Ok(way)
+    });
+    let both = context.exchange(&(connection.address.clone(), way))?;
+    connection.connect(&both[1 - context.rank].0)?;
+
+    let mut reading =
+        Reading { ends: role.ends.clone(), gpu_memory: [0, 1].map(|rank| both[rank].1.clone()), ..Reading::default() };
+    let has_gpus = reading.gpu_memory.iter().all(|way| matches!(way, Some(Ok(_))));
+    let plants = settings.plant && role.ends[0].part == role.ends[1].part;
+    let mut side = Side { context, role, connection, seed: settings.seed, plants };
+    for &verb in &role.work.verbs {
+        reading.microseconds.push((verb, side.latency(verb, few, ordered)?));
+        for direction in Direction::ALL.into_iter().filter(|direction| has_gpus || !direction.uses_gpu()) {
+            reading.rates.push((verb, direction, side.bandwidth(verb, direction, &memories, bytes)?));
+        }
+    }
+    // The last check is the passive end's.
+    context.link.barrier()?;
+    if context.rank == 0 { Ok(context.report(&reading)?) } else { Ok(()) }
+}
+
+/// An error ends the worker, so that the other end is stopped. It travels as the message.
+pub fn measure(settings: &Settings, context: &Context) -> gpu::Result<()> {
+    let failed = |error| gpu::Error::new(Cause::Environment, serde_json::to_string(&error).unwrap_or_default());
+    exercise(settings, context, &context.role()?).map_err(failed)
+}

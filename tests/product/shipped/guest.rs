@@ -1,0 +1,183 @@
+//! The image on a real kernel in QEMU, with soft RoCE for NICs. The guest has no network to the outside.
+
+use std::io::{BufRead, BufReader};
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use serde_json::{Value, json};
+
+use super::node::{IMAGE, Node};
+use crate::outcome::{Report, run, value_of};
+
+const MODULES: &str = "crc32_generic crc32c_generic veth bridge rdma_rxe ib_uverbs virtio_pci virtio_blk ext4";
+const UNIT: &str = include_str!("../../../packaging/qualify-burn-in.service");
+
+/// Makes ports rxe0 to rxe3, each cabled to one switch.
+const FABRIC: &str = r#"
+for setting in all default; do echo 1 > /proc/sys/net/ipv4/conf/$setting/accept_local; echo 1 > /proc/sys/net/ipv4/conf/$setting/arp_ignore; done
+/bin/ip link add switch up type bridge
+for n in 0 1 2 3; do
+  /bin/ip link add nic$n up mtu 4200 type veth peer name cable$n mtu 4200; /bin/ip link set cable$n up master switch
+  /bin/ip address add 10.0.0.1$n/24 dev nic$n; rdma link add rxe$n type rxe netdev nic$n
+done
+"#;
+
+/// Builds the guest's files in a node's folder, which gives it the stand-in GPU too.
+struct Guest(Node);
+
+impl Guest {
+    fn new(script: &str) -> Self {
+        Self::with(script, "", "")
+    }
+
+    /// With more of this machine's programs and files.
+    fn with(script: &str, programs: &str, files: &str) -> Self {
+        let node = Node::new(1);
+        let mounts = "/bin/busybox --install -s /usr/bin; export PATH=/bin:/usr/bin; mount -t proc none /proc; mount -t sysfs none /sys
+            mount -t devtmpfs none /dev; for module in $(cat /modules/order); do insmod /modules/$module; done; /bin/ip link set lo up
+            show() { echo \"$1 $(tr -d '\\n' | tr -s ' ')\"; }";
+        node.write("guest/init", &format!("#!/bin/busybox sh\n{mounts}\n{script}\npoweroff -f\n"));
+        let build = r#"cd guest; chmod +x init; mkdir -p bin usr/bin proc sys dev tmp modules var/lib/qualify
+            cp "$IMAGE" bin/qualify; cp -r ../lib stand-in; cp ../order.toml .
+            for program in busybox ip rdma $MORE; do cp "$(command -v $program)" bin/; done
+            for library in $(ldd bin/* stand-in/libcuda.so $FILES 2>&1 | grep -o '/[^ ]*\.so[^ :]* ') $FILES /lib/x86_64-linux-gnu/lib[dmpr][lt.]*so.?; do
+              cp --parents -n $library .
+            done
+            modprobe -C /dev/null -d "$KERNEL" -S "$(ls "$KERNEL"/lib/modules)" --show-depends -a $MODULES |
+              awk '/^insmod/ && !seen[$2]++ { print $2 }' | while read -r module; do cp $module modules/; basename $module >> modules/order; done
+            find . | cpio --quiet -o -H newc > ../initrd; truncate -s 32M ../disk; mkfs.ext4 -q ../disk"#;
+        let mut shell = Command::new("sh");
+        shell
+            .args(["-ec", build])
+            .current_dir(node.path(""))
+            .env("IMAGE", IMAGE)
+            .env("KERNEL", kernel())
+            .env("MODULES", MODULES);
+        run(shell.env("MORE", programs).env("FILES", files)).exits(0);
+        Self(node)
+    }
+
+    /// Returns the console. The power is cut at the line that holds `last`, or else after five minutes.
+    fn boot(&self, last: &str) -> String {
+        let mut qemu = Command::new("timeout");
+        qemu.args(
+            "300 qemu-system-x86_64 -accel tcg -cpu max -smp 2 -m 1G -nic none -nographic -no-reboot -initrd initrd"
+                .split(' '),
+        )
+        .args([
+            "-drive",
+            "file=disk,format=raw,if=virtio",
+            "-append",
+            "console=ttyS0 loglevel=1 panic=-1 mitigations=off",
+        ])
+        .arg("-kernel")
+        .arg(kernel().join("kernel"));
+        let mut qemu = qemu.current_dir(self.0.path("")).stdin(Stdio::null()).stdout(Stdio::piped()).spawn().unwrap();
+        let mut console = String::new();
+        for line in BufReader::new(qemu.stdout.as_mut().unwrap()).split(b'\n') {
+            console += &(String::from_utf8_lossy(&line.unwrap()).trim_end().to_owned() + "\n");
+            if console.contains(last) {
+                break;
+            }
+        }
+        // QEMU ends at once, and the guest is not told.
+        let _ = rustix::process::kill_process(rustix::process::Pid::from_child(&qemu), rustix::process::Signal::TERM);
+        qemu.wait().unwrap();
+        console
+    }
+}
+
+fn kernel() -> PathBuf {
+    std::env::var("QUALIFY_GUEST").expect("`cargo xtask test` names the guest's kernel").into()
+}
+
+/// The JSON that the guest has piped to `show NAME`.
+#[track_caller]
+fn shown(console: &str, name: &str) -> Value {
+    let line = console.lines().find_map(|line| line.split_once(&format!("{name} {{")));
+    serde_json::from_str(&format!("{{{}", line.expect(console).1)).unwrap()
+}
+
+#[test]
+#[ignore = "needs the image and QEMU"]
+fn verbs_traffic_goes_through_real_ports_and_each_fault_is_named() {
+    let script = r#"
+        printf 'format = 1\nrequired_ports = ["rxe0", "rxe1", "rxe2", "rxe3"]\nsizes.time_scale = 0.001' > ports.toml
+        check() { name=$1; shift; qualify --suite quick --only node.ports,net.rdma --out /tmp/$name "$@" 2>&1 | cat; cat /tmp/$name/*/report.json | show $name; }
+        LD_LIBRARY_PATH=/stand-in qualify bench rdma --port rxe0 --duration 1ms --json | show GPU
+        /bin/ip link set cable2 nomaster
+        check CUT --profile ports.toml
+        for n in 1 2 3; do /bin/ip link set cable$n down; done
+        check DOWN --profile ports.toml --uncabled rxe2,rxe3 --plant-faults"#;
+    let console = Guest::new(&format!("{FABRIC}{script}")).boot("Power down");
+    let report = |name| Report { folder: PathBuf::new(), json: shown(&console, name) };
+    let port = |number: usize| format!("nic:rxe{number}/rxe{number}:1");
+
+    let with_gpu = shown(&console, "GPU");
+    for verb in ["write", "read", "send"] {
+        let names = ["latency", "cpu_to_cpu", "cpu_to_gpu", "gpu_to_cpu", "gpu_to_gpu"]
+            .map(|name| format!("loopback_{verb}_{name}"));
+        assert!(names.iter().all(|name| value_of(&with_gpu, name) > 0.0), "{with_gpu}");
+    }
+    assert!(
+        with_gpu.to_string().contains("did not cross the wire") && with_gpu.to_string().contains("through peermem"),
+        "{with_gpu}"
+    );
+
+    let cut = report("CUT");
+    assert_eq!(
+        (&cut.json["verdict"], cut.blames()),
+        (&json!("incomplete"), vec![format!("port-unreachable {}", port(2))]),
+        "{console}"
+    );
+    assert_eq!(cut.measured("net.rdma", "loopback_send_cpu_to_cpu"), [0, 1, 2, 3].map(port).into());
+    assert_eq!(cut.measured("net.rdma", "wire_read_cpu_to_cpu"), [0, 1, 3].map(port).into());
+
+    let expected = [("nic-corrupts", 0), ("port-down", 1), ("port-uncabled", 2), ("port-uncabled", 3)];
+    assert_eq!(report("DOWN").blames(), expected.map(|(code, number)| format!("{code} {}", port(number))), "{console}");
+}
+
+#[test]
+#[ignore = "needs the image and QEMU"]
+fn after_a_power_cut_the_unit_recovers_the_burn_in_and_starts_no_other() {
+    let start = UNIT.lines().find_map(|line| line.strip_prefix("ExecStart=/bin/")).unwrap().replace("$$", "$");
+    let script = format!(
+        r#"mount /dev/vda /var/lib/qualify
+        export QUALIFY_OPTIONS="--duration 1h --only host.burn --profile /order.toml"
+        {start} &
+        until grep -qs 'power pulses' /var/lib/qualify/*/journal.jsonl; do sleep 1; done
+        [ -e /var/lib/qualify/booted ] || {{ touch /var/lib/qualify/booted; sync /var/lib/qualify; sleep 3; echo UNDER LOAD; }}
+        wait; {start}
+        echo RUNS $(ls -d /var/lib/qualify/qualify-* | wc -l)
+        qualify verify /var/lib/qualify/*-recovered-*; echo VERIFY $?
+        cat /var/lib/qualify/*-recovered-*/report.json | show REPORT"#
+    );
+    let guest = Guest::new(&script);
+    let first = guest.boot("UNDER LOAD");
+    assert!(first.contains("UNDER LOAD"), "{first}");
+    let second = guest.boot("Power down");
+    assert!(second.contains("RUNS 2\n") && second.contains("VERIFY 3\n"), "{second}");
+    let report = Report { folder: PathBuf::new(), json: shown(&second, "REPORT") };
+    assert!(report.message("run-died").contains("during power pulses 1/2"), "{second}");
+}
+
+#[test]
+#[ignore = "a benchmark: `cargo xtask test benchmark_`"]
+fn benchmark_writes_beside_perftest() {
+    let script = r#"for turn in 1 2 3 4 5; do
+          ib_write_bw -d rxe0 -x 1 -s 65536 -n 300 -F > /dev/null & sleep 1
+          ib_write_bw -d rxe0 -x 1 -s 65536 -n 300 -F --report_gbits 127.0.0.1 | awk '$1 == 65536 { print "PERFTEST", $4 / 8 }'; wait
+          qualify bench rdma --port rxe0 --op write --kib 64 --duration 500ms | awk '/cpu_to_cpu/ { print "OURS", $2 }'
+        done"#;
+    let driver = "/etc/libibverbs.d/rxe.driver /usr/lib/x86_64-linux-gnu/libibverbs/librxe-*";
+    let console = Guest::with(&format!("{FABRIC}{script}"), "ib_write_bw", driver).boot("Power down");
+    let median = |name: &str| {
+        let mut rates: Vec<f64> =
+            console.lines().filter_map(|line| line.split_once(name)?.1.trim().parse().ok()).collect();
+        assert_eq!(rates.len(), 5, "{console}");
+        rates.sort_by(f64::total_cmp);
+        println!("{name}: {rates:?} GB/s");
+        rates[2]
+    };
+    println!("The ratio of the medians is {:.2}.", median("OURS") / median("PERFTEST"));
+}
