@@ -4,6 +4,7 @@
 
 mod checks;
 mod cli;
+mod fabric;
 mod gpu;
 mod image;
 mod logs;

@@ -6,6 +6,7 @@ mod bandwidth;
 mod burn;
 pub mod collectives;
 pub mod detect;
+pub mod fabric;
 pub mod failure;
 mod gemm;
 pub mod health;
@@ -22,6 +23,7 @@ pub mod selftest;
 pub mod shootout;
 pub mod team;
 mod units;
+mod wide;
 
 use std::path::PathBuf;
 
@@ -64,7 +66,12 @@ pub const MEASURED: &[&Check] = &[
     GEMM,
     GPU_BURN,
     HOST_BURN,
+    &fabric::CHECK,
+    &collectives::ACROSS_NODES,
 ];
+
+/// They make up the suite `fabric`, and are in no other.
+pub const ACROSS_NODES: [&str; 2] = [fabric::CHECK.id, collectives::ACROSS_NODES.id];
 
 /// The ids of the checks that have no stage of their own, with what they do.
 pub fn unmeasured() -> impl Iterator<Item = (&'static str, &'static str)> {

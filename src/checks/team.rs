@@ -7,7 +7,7 @@ use super::detect::Sighting;
 use super::failure::Failure;
 use super::{Judgement, Settings, collectives, plugin, rdma};
 use crate::net::Stack;
-use crate::node::Inventory;
+use crate::node::{Card, Inventory, Port};
 use crate::profile::Software;
 use crate::report::Metric;
 
@@ -32,7 +32,17 @@ pub struct Stock<'s> {
     pub patience_seconds: f64,
 }
 
-/// What `bench` can set, and a suite leaves alone.
+impl Stock<'_> {
+    /// The active RDMA ports that verbs can connect, each with whether it is cabled.
+    pub fn ports(&self) -> impl Iterator<Item = (&Card, &Port, bool)> {
+        let active = self.inventory.ports().filter(|(card, port)| port.is_active() && !card.is_efa());
+        active.map(|(card, port)| {
+            (card, port, !self.uncabled.iter().any(|name| name == "all" || card.has_port_named(port, name)))
+        })
+    }
+}
+
+/// What `bench` and `fabric` can set, and the other suites leave alone.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Knobs {
     /// In place of one for each GPU. With more, they share.
@@ -40,6 +50,7 @@ pub struct Knobs {
     pub peer_kib: Option<u32>,
     pub sweep: Option<collectives::Sweep>,
     pub model: Option<collectives::Model>,
+    pub fabric: Option<crate::fabric::Plan>,
     pub rdma: Option<rdma::Work>,
     pub trials: Option<plugin::Trials>,
 }
@@ -49,6 +60,8 @@ pub struct Knobs {
 pub enum Uses {
     Nccl,
     Plugin,
+    /// Ours, whatever else there is.
+    OwnPlugin,
     Verbs,
 }
 

@@ -2,6 +2,7 @@
 
 mod bench;
 mod exit;
+mod fabric;
 mod image;
 mod inventory;
 mod keygen;
@@ -50,6 +51,8 @@ enum Command {
     Run(run::Options),
     /// Show what a run would do, how long it would take, and what cannot run here
     Plan(run::Options),
+    /// Test the network between nodes; start it on each, with srun, mpirun, a Kubernetes Job or pdsh
+    Fabric(fabric::Options),
     /// Check that reports are unchanged, and are the runs that were asked for
     Verify(verify::Options),
     /// Show how a run stands, from its journal
@@ -86,6 +89,7 @@ fn dispatch(command: Command) -> Result<Exit, Failure> {
     match command {
         Command::Run(options) => run::run(&options),
         Command::Plan(options) => plan::run(&options),
+        Command::Fabric(options) => fabric::run(&options),
         Command::Verify(options) => verify::run(&options),
         Command::Status(options) => status::run(&options),
         Command::Recover(options) => recover::run(&options),

@@ -90,11 +90,15 @@ impl Options {
 }
 
 pub fn run(options: &Options) -> Result<Exit, Failure> {
-    let (request, signer) = (options.request()?, Signer::load(options.key.as_deref())?);
+    carry_out(&options.request()?, options)
+}
+
+pub fn carry_out(request: &Request, options: &Options) -> Result<Exit, Failure> {
+    let signer = Signer::load(options.key.as_deref())?;
     let (sender, events) = std::sync::mpsc::channel();
     let written = std::thread::scope(|scope| {
         scope.spawn(move || progress::show(&events));
-        crate::run::run(&request, options.out.as_deref(), &signer, sender)
+        crate::run::run(request, options.out.as_deref(), &signer, sender)
     })?;
     text::summary(&written);
     Ok(Exit::of_run(&written.report))

@@ -157,6 +157,9 @@ pub struct Plugin {
     pub nics: Vec<Nic>,
 }
 
+// SAFETY: NCCL too calls a plugin from several threads, each with objects of its own.
+unsafe impl Sync for Plugin {}
+
 /// Calls `make` with a place for an object, and returns that unless it stays null.
 fn made(make: impl FnOnce(*mut Object) -> Result<()>) -> Result<Option<Object>> {
     let mut object = null_mut();

@@ -44,6 +44,8 @@ pub struct Stack {
     pub plugin: Option<Library>,
     pub libfabric: Option<Library>,
     pub verbs: Option<Library>,
+    /// Ours, for traffic between nodes.
+    pub own_plugin: Option<Library>,
     /// Hold what was taken from packs.
     files: Vec<File>,
 }
@@ -156,6 +158,6 @@ impl Stack {
     }
 
     pub fn libraries(&self) -> impl Iterator<Item = &Library> {
-        [&self.nccl, &self.plugin, &self.libfabric, &self.verbs].into_iter().flatten()
+        [&self.nccl, &self.plugin, &self.libfabric, &self.verbs, &self.own_plugin].into_iter().flatten()
     }
 }

@@ -65,6 +65,9 @@ pub struct Connection {
     pub address: Address,
 }
 
+// SAFETY: libibverbs locks its own objects.
+unsafe impl Sync for Connection {}
+
 /// From a call that returns null and sets `errno`.
 fn made(what: &str, object: usize) -> Result<usize> {
     let cause = io::Error::last_os_error();
@@ -188,6 +191,15 @@ impl Connection {
             done(status, |cause| error(format!("connecting: {cause}")))?;
         }
         Ok(())
+    }
+
+    /// Drops all that is posted, so that it can be connected again.
+    pub fn reset(&self) -> Result<()> {
+        let mut state = PairState::default();
+        let status = call!(self.library, ibv_modify_qp(self.pair => *mut abi::Pair, &mut state => &mut PairState, 1 => c_int) -> c_int)?;
+        // Some drivers leave the last peer's completions behind.
+        (0..2 * DEPTH).for_each(|_| _ = self.poll());
+        done(status, |cause| Error::Failed(format!("resetting: {cause}")))
     }
 
     /// As a dma-buf if `descriptor` is one. With `relaxed`, the bytes of a write may land in any order.

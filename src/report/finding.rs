@@ -89,6 +89,8 @@ const RETURN_GPU: &str = "Return this GPU, with this report.";
 const REWRITE: &str = "Correct the file, or replace it with what `qualify topology xml` writes.";
 const RESEAT_LINK: &str = "Have the GPUs at its ends, and any bridge between them, reseated. If it happens again, have the baseboard or the bridge replaced.";
 const OTHER_PLUGIN: &str = "Run `qualify bench plugin --own-plugin`. If that passes, replace the plugin or its libfabric; if not, have the NIC checked.";
+const FABRIC: &str =
+    "Run the accept suite on the nodes named. If their NICs pass, have the cables and the switch ports checked.";
 const POWER_CYCLE: &str = "Power-cycle the node and run again. If it happens again, return this GPU.";
 
 codes! {
@@ -134,6 +136,9 @@ codes! {
     NicSlow "nic-slow" Fail "Check this NIC's PCIe link, ACS and firmware in this report. If only its speeds on the wire are low, have its cable replaced.";
     NicError "nic-error" Fail "Reload the NIC's driver and run again. If it happens again, have the NIC replaced.";
     NicCorrupts "nic-corrupts" Fail "If the memory tests pass, have this NIC replaced.";
+    FabricSlow "fabric-slow" Fail FABRIC;
+    FabricUnreachable "fabric-unreachable" Fail FABRIC;
+    FabricCorrupts "fabric-corrupts" Fail FABRIC;
     SlowCore "slow-core" Fail "Have this processor's cooling checked. If it is sound, return the processor.";
     SlowMemory "slow-memory" Fail "Have this socket's DIMMs counted and reseated, and check their speed in the BIOS.";
     DiskError "disk-error" Fail "Have the drive that holds this folder replaced.";
@@ -167,6 +172,9 @@ codes! {
     PluginBypassed "plugin-bypassed" Incomplete "Look in /etc/nccl.conf for settings that choose another network.";
     Uncabled "port-uncabled" Incomplete "Run again once the port is cabled.";
     PortUnreachable "port-unreachable" Incomplete "Have its cable and its switch port checked. If it is on a fabric of its own, leave it out with --uncabled.";
+    NodeAbsent "node-absent" Incomplete "Read that node's own report or the launcher's log, and run again with it.";
+    NodeLost "node-lost" Incomplete "Find out from that node's journal and logs why it stopped, and run again with it.";
+    NodeCutOff "node-cut-off" Incomplete "Check this node's network and firewall, and that all nodes have the same token, hosts and patterns.";
     NoSubnetManager "no-subnet-manager" Incomplete "Start a subnet manager, and run again. If other ports on the fabric are active, have the switch port checked.";
     Interrupted "interrupted" Incomplete "Run again, to the end.";
     RunDied "run-died" Incomplete "Find out from the BMC's and the kernel's logs why the node or the run stopped. A node that dies under load has a power or cooling fault.";
@@ -200,6 +208,7 @@ codes! {
     PluginFragile "plugin-fragile" Warn "Update the plugin. Until then, give jobs a timeout of their own.";
     PluginLeaks "plugin-leaks" Warn "Update the plugin. Long jobs that make many communicators may run out of memory.";
     PluginUnusable "plugin-unusable" Warn "If jobs are meant to use this plugin, check its libfabric and CUDA runtime. NCCL falls back to sockets in silence.";
+    FabricCongested "fabric-congested" Warn "Expect this of a fabric that is oversubscribed or in use. Otherwise check its routing, and the links between its switches.";
     HidingSetting "hiding-setting" Warn "Remove or correct the setting.";
     JournalAtRisk "journal-at-risk" Warn "Give --out a folder on a disk with free space.";
 

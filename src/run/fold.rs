@@ -181,7 +181,7 @@ impl Fold {
             let (kind, place) = whole_part(id).split_once(':').unwrap_or((NODE, ""));
             let (kind, parent) = match (kind, whole_part(id) != id) {
                 ("gpu", true) if id.contains("/nvlink") => ("link", whole_part(id)),
-                ("plugin", true) => ("port", whole_part(id)),
+                ("plugin" | "host", true) => ("port", whole_part(id)),
                 ("gpu", true) => ("sm", whole_part(id)),
                 ("nic", true) => ("port", whole_part(id)),
                 ("cpu", _) => ("core", NODE),
@@ -213,18 +213,18 @@ impl Fold {
     fn headline(&self, report: &Report) -> String {
         let gpus = self.parts.iter().filter(|part| part.class.is_some()).count();
         let suite = format!("{}the {} suite", if self.run.partial { "part of " } else { "" }, self.run.suite);
-        let causes = report.causes();
+        let (causes, subject) = (report.causes(), if self.run.suite == "fabric" { "fabric" } else { "node" });
         let mut headline = match (report.verdict, gpus) {
             (Verdict::Pass, 0) => format!("The host alone passed {suite}. No GPU was tested."),
             (Verdict::Pass, 1) => format!("The node and its GPU passed {suite}."),
             (Verdict::Pass, _) => format!("The node and its {gpus} GPUs passed {suite}."),
             (Verdict::Incomplete, _) => {
-                "The node is not accepted, because something required could not be tested.".to_owned()
+                format!("The {subject} is not accepted, because something required could not be tested.")
             }
             (Verdict::Fail, _) => {
                 let failed = causes.iter().filter(|cause| cause.effect == Effect::Fail);
                 let parts: BTreeSet<&str> = failed.map(|cause| whole_part(&cause.part)).collect();
-                format!("The node failed {suite}. At fault: {}.", Vec::from_iter(parts).join(", "))
+                format!("The {subject} failed {suite}. At fault: {}.", Vec::from_iter(parts).join(", "))
             }
         };
         if report.verdict == Verdict::Pass && !causes.is_empty() {

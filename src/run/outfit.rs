@@ -34,8 +34,14 @@ impl Site {
         if uses(Uses::Verbs) && root.is_live() && inventory.ports().next().is_some() {
             stack.find_verbs(payload, inventory.ports().filter_map(|(card, _)| card.driver.as_deref()))?;
         }
-        if uses(Uses::Plugin) {
-            stack.find_plugin(payload, root.is_live(), request.own_plugin, !provider.starts_with("tcp"))?;
+        let for_rdma = !provider.starts_with("tcp");
+        if uses(Uses::OwnPlugin) {
+            stack.find_plugin(payload, root.is_live(), true, for_rdma)?;
+            stack.own_plugin = stack.plugin.take();
+        }
+        // Across nodes, NCCL needs a plugin only for EFA.
+        if uses(Uses::Plugin) && (for_rdma || request.fabric.is_none()) {
+            stack.find_plugin(payload, root.is_live(), request.own_plugin, for_rdma)?;
         }
         self.outfit =
             Outfit { stack, provider, variables: root.nccl_variables(), hangs: KnownHang::load(&payload.topology)? };

@@ -29,6 +29,8 @@ pub enum Suite {
     Accept,
     /// The acceptance test, hours of load on the whole node, and the speeds again while hot
     BurnIn,
+    /// Traffic between nodes; `qualify fabric` runs it
+    Fabric,
 }
 
 impl Suite {
@@ -37,13 +39,14 @@ impl Suite {
             Self::Quick => "quick",
             Self::Accept => "accept",
             Self::BurnIn => "burn-in",
+            Self::Fabric => "fabric",
         }
     }
 
     fn burn_seconds(self) -> f64 {
         match self {
             Self::Quick => 1.5,
-            Self::Accept => 12.0,
+            Self::Accept | Self::Fabric => 12.0,
             Self::BurnIn => 8.0 * 3600.0,
         }
     }
@@ -68,6 +71,7 @@ pub struct Request {
     /// For `bench`: our plugin even if there is another, and a libfabric provider in place of the usual one.
     pub own_plugin: bool,
     pub provider: Option<String>,
+    pub fabric: Option<crate::fabric::Plan>,
     pub plant: bool,
     pub seed: u64,
 }
@@ -109,13 +113,14 @@ impl Request {
             baselines: false,
             disks: self.profile.as_ref().map(|profile| profile.disks.clone()).unwrap_or_default(),
             work_dir: self.work_dir.clone(),
-            knobs: Default::default(),
+            knobs: checks::team::Knobs { fabric: self.fabric.clone(), ..Default::default() },
             sizes,
         }
     }
 
     fn in_suite(&self, check: &Check) -> bool {
-        check.id != HOST_BURN.id || self.suite == Suite::BurnIn
+        checks::ACROSS_NODES.contains(&check.id) == (self.suite == Suite::Fabric)
+            && (check.id != HOST_BURN.id || self.suite == Suite::BurnIn)
     }
 
     pub fn selects(&self, id: &str) -> bool {
@@ -205,6 +210,9 @@ impl Request {
     /// Refuses whatever would otherwise be ignored in silence.
     pub fn validate(&self) -> Result<(), Error> {
         let usage = |message: String| Err(Error::Usage(message));
+        if self.suite == Suite::Fabric && self.fabric.is_none() {
+            return usage("that suite needs other nodes; see `qualify fabric --help`".into());
+        }
         let whole = Self { only: Vec::new(), skip: Vec::new(), ..self.clone() }.check_ids();
         if let Some(unknown) = self.only.iter().chain(&self.skip).find(|id| !whole.contains(&id.as_str())) {
             return usage(format!(

@@ -55,6 +55,20 @@ fn qemu() -> Result<()> {
     guest::fetch_kernel()
 }
 
+fn launchers() -> Result<()> {
+    let programs = [
+        ("slurmctld", "slurmctld"),
+        ("slurmd", "slurmd"),
+        ("srun", "slurm-client"),
+        ("munged", "munge"),
+        ("mpirun", "openmpi-bin"),
+        ("tc", "iproute2"),
+    ];
+    programs.iter().try_for_each(|(program, package)| install(program, package))?;
+    ensure!(works("unshare", &["--net", "--pid", "--fork", "true"]), "making network namespaces takes root");
+    Ok(())
+}
+
 pub fn run_all(filter: Option<&str>) -> Result<()> {
     let toolchain = toolchain::fetch();
     if let Ok(toolchain) = &toolchain {
@@ -78,6 +92,7 @@ pub fn run_all(filter: Option<&str>) -> Result<()> {
         ("shipped::", toolchain.map(drop)),
         ("corpus_", corpus()),
         ("openssh_", install("ssh-keygen", "openssh-client")),
+        ("rack_", launchers()),
         ("guest::", qemu()),
         ("namespace_", namespaces()),
     ];

@@ -35,7 +35,10 @@ const START_SECONDS: f64 = 6.0;
 pub const ON_NODE: Check = Check {
     id: "gpu.nccl",
     about: "NCCL's six collectives over the node's own links, with every result checked",
-    needs: Needs::Teams(Crewing { form: |stock| form(stock, Work::Sweep(Sweep::on_node(stock)), false), ..CREWING }),
+    needs: Needs::Teams(Crewing {
+        form: |stock| form(stock, Work::Sweep(Sweep::on_node(stock)), Route::Node),
+        ..CREWING
+    }),
     seconds: |settings, gpus| if gpus < 2 { 0.0 } else { START_SECONDS + settings.seconds(2.0, 6.0) },
     rates: |settings| sweep::rates(&sweep::cases_on_node(settings)),
     measure: session::measure,
@@ -46,7 +49,7 @@ pub const INFERENCE: Check = Check {
     id: "gpu.dist-inference",
     about: "steps of two GEMMs and an all-reduce on all GPUs, all checked, with the percentiles of their time",
     needs: Needs::Teams(Crewing {
-        form: |stock| form(stock, Work::Infer(Model::of(stock.settings)), false),
+        form: |stock| form(stock, Work::Infer(Model::of(stock.settings)), Route::Node),
         ..CREWING
     }),
     seconds: |_, gpus| if gpus < 2 { 0.0 } else { START_SECONDS + 1.0 },
@@ -59,12 +62,33 @@ pub const THROUGH_PLUGIN: Check = Check {
     about: "NCCL's six collectives, forced through the network plugin on loopback",
     needs: Needs::Teams(Crewing {
         uses: &[Uses::Nccl, Uses::Plugin],
-        form: |stock| form(stock, Work::Sweep(Sweep::through_plugin(stock.settings)), true),
+        form: |stock| form(stock, Work::Sweep(Sweep::through_plugin(stock.settings)), Route::Plugin),
         ..CREWING
     }),
     seconds: |settings, _| START_SECONDS + settings.seconds(0.5, 2.0),
     ..INFERENCE
 };
+
+pub const ACROSS_NODES: Check = Check {
+    id: "net.fabric-nccl",
+    about: "NCCL's six collectives on all GPUs of all nodes, with every result checked",
+    needs: Needs::Teams(Crewing {
+        uses: &[Uses::Nccl, Uses::Plugin],
+        form: |stock| form(stock, Work::Sweep(Sweep::across_nodes(stock.settings)), Route::Fabric),
+        ..CREWING
+    }),
+    seconds: |settings, _| 3.0 * START_SECONDS + settings.seconds(0.0, 10.0),
+    ..ON_NODE
+};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Route {
+    /// The node's own links.
+    Node,
+    /// The plugin, on loopback.
+    Plugin,
+    Fabric,
+}
 
 #[derive(Serialize, Deserialize)]
 enum Work {
@@ -81,9 +105,10 @@ struct Role {
     beside: String,
     hangs: Vec<KnownHang>,
     work: Work,
+    patience_seconds: f64,
 }
 
-/// All but `Proof` come from rank 0 alone.
+/// All but `Proof` come from the first rank of each node alone.
 #[derive(Serialize, Deserialize)]
 enum Reading {
     /// Comes before NCCL is started.
@@ -115,7 +140,7 @@ enum Reading {
     },
 }
 
-fn members(stock: &Stock, ranks: usize, plugin: Option<&Library>) -> Vec<Member> {
+fn members(stock: &Stock, ranks: usize, route: Route) -> Vec<Member> {
     let gpus = stock.gpus.len();
     let mut shared = environment([
         ("NCCL_SOCKET_IFNAME", "=lo"),
@@ -125,9 +150,23 @@ fn members(stock: &Stock, ranks: usize, plugin: Option<&Library>) -> Vec<Member>
         ("NCCL_OOB_NET_ENABLE", "0"),
         ("NCCL_MNNVL_ENABLE", "0"),
     ]);
-    shared.extend(match plugin {
-        Some(_) => plugin::confinement(stock.provider),
-        None => environment([("NCCL_NET", "Socket"), ("NCCL_NET_PLUGIN", "none"), ("NCCL_TUNER_PLUGIN", "none")]),
+    let cabled =
+        Vec::from_iter(stock.ports().filter(|&(.., is_cabled)| is_cabled).map(|(_, port, _)| port.name.as_str()));
+    shared.extend(
+        environment([("NCCL_NET_PLUGIN", "none"), ("NCCL_TUNER_PLUGIN", "none")])
+            .into_iter()
+            .filter(|_| route != Route::Plugin),
+    );
+    // Across nodes, a worker finds the interface, and sets it and any plugin in place of these.
+    shared.extend(match route {
+        Route::Plugin => plugin::confinement(stock.provider),
+        Route::Fabric if stock.provider != "tcp" => environment([("FI_PROVIDER", stock.provider)]),
+        Route::Fabric if !cabled.is_empty() => environment([
+            ("NCCL_NET", "IB"),
+            ("NCCL_IB_DISABLE", "0"),
+            ("NCCL_IB_HCA", &format!("={}", cabled.join(","))),
+        ]),
+        _ => environment([("NCCL_NET", "Socket")]),
     });
     // Ranks on one GPU run in turns, so more blocks would only make more connections.
     shared.extend(environment([("NCCL_MAX_CTAS", "2")]).into_iter().filter(|_| ranks > gpus));
@@ -135,7 +174,7 @@ fn members(stock: &Stock, ranks: usize, plugin: Option<&Library>) -> Vec<Member>
     shared.extend(topology.map(|[name, value, _]| (name.clone(), value.clone())));
 
     // A rank that seems to be on a host of its own uses the network, and may share its GPU.
-    let are_apart = plugin.is_some() || ranks > gpus;
+    let are_apart = route == Route::Plugin || ranks > gpus;
     let member = |rank: usize| {
         let host = are_apart.then(|| ("NCCL_HOSTID".to_owned(), format!("qualify-{rank}")));
         let environment = shared.iter().cloned().chain(host).collect();
@@ -144,10 +183,11 @@ fn members(stock: &Stock, ranks: usize, plugin: Option<&Library>) -> Vec<Member>
     (0..ranks).map(member).collect()
 }
 
-fn form(stock: &Stock, work: Work, through_plugin: bool) -> Lineup {
+fn form(stock: &Stock, work: Work, route: Route) -> Lineup {
+    let through_plugin = route == Route::Plugin;
     let (mut lineup, gpus, wanted) = (Lineup::default(), stock.gpus.len(), stock.settings.knobs.ranks);
     let ranks = wanted.unwrap_or(if through_plugin { gpus.max(2) } else { gpus });
-    let plugin = stock.stack.plugin.as_ref().filter(|_| through_plugin);
+    let plugin = stock.stack.plugin.as_ref().filter(|_| route != Route::Node);
     let Some(nccl) = &stock.stack.nccl else {
         let message = "NCCL is neither on the node nor in the image. Name its folder in LD_LIBRARY_PATH, or add it with \
                        `image add nccl=DIR`.";
@@ -156,14 +196,22 @@ fn form(stock: &Stock, work: Work, through_plugin: bool) -> Lineup {
     };
     if through_plugin && plugin.is_none() {
         lineup.known.find(Code::Untested, NODE, plugin::MISSING);
-    } else if ranks > 1 || wanted.is_some() {
+    } else if ranks > 1 || wanted.is_some() || route == Route::Fabric {
         let driver = format!("driver {}", stock.driver.unwrap_or("unknown"));
         let beside = plugin.map_or(driver.clone(), |plugin| format!("{driver}, {}", plugin.place));
-        let seconds = START_SECONDS + work.most_seconds(ranks > gpus || through_plugin);
-        let role = Role { nccl: nccl.clone(), plugin: plugin.cloned(), beside, hangs: stock.hangs.into(), work };
+        let waiting = if route == Route::Fabric { 3.0 * stock.patience_seconds } else { 0.0 };
+        let seconds = START_SECONDS + waiting + work.most_seconds(ranks > gpus || route != Route::Node);
+        let role = Role {
+            nccl: nccl.clone(),
+            plugin: plugin.cloned(),
+            beside,
+            hangs: stock.hangs.into(),
+            work,
+            patience_seconds: stock.patience_seconds,
+        };
         lineup.teams.push(Team {
             seconds,
-            members: members(stock, ranks, plugin),
+            members: members(stock, ranks, route),
             role: team::role(&role),
             is_vital: true,
         });

@@ -1,7 +1,11 @@
 //! One rank's life: loads NCCL and the plugin, joins the others, and works.
 
+use std::time::Duration;
+
 use super::{Reading, Role, Work, inference, sweep};
+use crate::checks::wide::WideLink;
 use crate::checks::{Context, Settings};
+use crate::fabric::council;
 use crate::gpu::nccl::{Communicator, Nccl};
 use crate::gpu::tally::Integrity;
 use crate::gpu::terms::Scribe;
@@ -13,16 +17,19 @@ pub struct Session<'d> {
     pub context: &'d Context<'d>,
     pub nccl: Communicator<'d>,
     pub scribe: Scribe<'d>,
+    /// It reports for its node.
+    speaks: bool,
 }
 
 impl Session<'_> {
     pub fn announce(&self, reading: &Reading) -> Result<()> {
-        if self.context.rank == 0 { self.context.report(reading) } else { Ok(()) }
+        if self.speaks { self.context.report(reading) } else { Ok(()) }
     }
 
     /// Reports the ranks whose checks have found anything since the last call.
     pub fn settle(&self, name: &str) -> Result<()> {
-        let own = (format!("gpu:{}", self.nccl.device.properties().pci), self.scribe.tally.take()?);
+        let own =
+            (format!("gpu:{} (rank {})", self.nccl.device.properties().pci, self.nccl.rank), self.scribe.tally.take()?);
         let wrong = self.context.exchange(&own)?.into_iter().filter(|(_, found)| !found.is_clean());
         let (gpus, found): (Vec<String>, Vec<Integrity>) = wrong.unzip();
         let wrong = |integrity| self.announce(&Reading::Wrong { name: name.into(), gpus, integrity });
@@ -30,8 +37,13 @@ impl Session<'_> {
     }
 }
 
-/// Loads the plugin, and has NCCL use it or fail.
 #[allow(unsafe_code)]
+fn set(name: &str, value: &str) {
+    // SAFETY: the worker's only other thread reads its socket, and neither CUDA nor NCCL has been started.
+    unsafe { std::env::set_var(name, value) };
+}
+
+/// Loads the plugin, and has NCCL use it or fail.
 fn impose(plugin: &Library) -> Result<&'static libloading::Library> {
     let loaded = plugin.load()?;
     let (network, ..) = Plugin::identify(loaded, None)
@@ -39,10 +51,8 @@ fn impose(plugin: &Library) -> Result<&'static libloading::Library> {
     let path = plugin.paths.last().map(|path| path.display().to_string()).unwrap_or_default();
     // Old versions of NCCL take only the middle of a name, and the loader knows the library by its name now.
     let middle = plugin.name.strip_prefix("libnccl-net-").and_then(|rest| rest.strip_suffix(".so"));
-    for (name, value) in [("NCCL_NET", network.as_str()), ("NCCL_NET_PLUGIN", middle.unwrap_or(&path))] {
-        // SAFETY: the worker's only other thread reads its socket, and neither CUDA nor NCCL has been started.
-        unsafe { std::env::set_var(name, value) };
-    }
+    set("NCCL_NET", &network);
+    set("NCCL_NET_PLUGIN", middle.unwrap_or(&path));
     Ok(loaded)
 }
 
@@ -51,14 +61,26 @@ pub fn measure(settings: &Settings, context: &Context) -> Result<()> {
     // First, so that a libstdc++ that comes with it is the one that is used.
     let library = Nccl(role.nccl.load()?);
     let (plugin, version) = (role.plugin.as_ref().map(impose).transpose()?, library.version()?);
-    if context.rank == 0 {
+    let speaks = context.rank == 0;
+    if speaks {
         let hang = role.hangs.into_iter().find(|hang| hang.versions.contains(&version));
         context.report(&Reading::Loaded { version, place: role.nccl.place, hang })?;
     }
+    let span = |plan| {
+        let (interface, address) =
+            council::interface(plan).map_err(|cause| Error::new(Cause::Environment, cause.to_string()))?;
+        set("NCCL_SOCKET_IFNAME", &format!("={interface}"));
+        WideLink::open(context, plan, (address, plan.port + 1).into(), Duration::from_secs_f64(role.patience_seconds))
+    };
+    let wide = settings.knobs.fabric.as_ref().map(span).transpose()?;
+    let context =
+        &wide.as_ref().map_or(*context, |&(ref link, [rank, ranks])| Context { link, rank, ranks, ..*context });
+    // Each node has a seed of its own.
+    let settings = &Settings { seed: context.exchange(&settings.seed)?[0], ..settings.clone() };
     let device = &*(context.open)()?;
     let id = context.exchange(&(context.rank == 0).then(|| library.unique_id()).transpose()?)?.swap_remove(0);
     let nccl = library.join(device, &id.unwrap_or_default(), context.rank, context.ranks)?;
-    let mut session = Session { context, nccl, scribe: Scribe::new(device)? };
+    let mut session = Session { context, nccl, scribe: Scribe::new(device)?, speaks };
     let least = match &role.work {
         Work::Sweep(sweep) => sweep::run(&mut session, sweep, settings)?,
         Work::Infer(model) => inference::run(&session, model, settings)?,

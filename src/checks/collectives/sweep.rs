@@ -94,6 +94,13 @@ impl Sweep {
         settings.knobs.sweep.clone().unwrap_or(Self { cases, calls, warm_up_calls: 1, msccl_file: None })
     }
 
+    /// Its cases are among those of a node, so the same floors can be set.
+    pub fn across_nodes(settings: &Settings) -> Self {
+        let largest = u64::from(settings.sizes.peer_kib) << 10;
+        let cases = every_collective(largest).chain([Case::new(Collective::AllReduce, 8)]).collect();
+        Self { cases, calls: 5, warm_up_calls: 1, msccl_file: None }
+    }
+
     /// The calls that it makes, and their bytes.
     pub fn extent(&self) -> (f64, f64) {
         let each = f64::from(self.calls) + f64::from(self.warm_up_calls.max(1));

@@ -2,8 +2,9 @@
 
 use std::time::{Duration, SystemTime};
 
-use super::{Damage, Matrix, Speed, Station, Transfer, rounds, samples};
+use super::{Damage, Matrix, Speed, Station, Transfer, samples};
 use crate::checks::{Context, Settings};
+use crate::fabric::schedule::tournament;
 use crate::gpu::abi::{Pattern, PeerArgs, random};
 use crate::gpu::memory::{Region, Sweeper};
 use crate::gpu::nccl::Collective;
@@ -202,6 +203,8 @@ pub fn measure(settings: &Settings, context: &Context) -> Result<()> {
     let kib = settings.knobs.peer_kib.unwrap_or(settings.sizes.peer_kib / if is_fast { 1 } else { PCIE_DIVISOR });
     let bytes = u64::from(kib) << 10;
     let buffer = device.buffer(2 * bytes, Place::Device)?;
+    // What peers write, a sanitizer does not see.
+    buffer.set(0)?;
     let has_peer = (0..context.ranks).any(|rank| rank != context.rank && are_joined(context.rank, rank));
     let token = if has_peer { device.share(buffer.address)? } else { Vec::new() };
     let (homes, tokens): (Vec<u64>, Vec<Vec<u8>>) = context.exchange(&(buffer.address, token))?.into_iter().unzip();
@@ -223,7 +226,7 @@ pub fn measure(settings: &Settings, context: &Context) -> Result<()> {
         damage: Vec::new(),
     };
     let mut is_complete = true;
-    for mut pairs in rounds(context.ranks) {
+    for mut pairs in tournament(context.ranks) {
         is_complete &= pairs.extract_if(.., |&mut [a, b]| !are_joined(a, b)).count() == 0;
         if !pairs.is_empty() {
             mesh.pairs(&pairs)?;

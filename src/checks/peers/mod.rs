@@ -115,32 +115,3 @@ fn form(stock: &Stock) -> Lineup {
     }
     lineup
 }
-
-/// A tournament: in each round every rank has at most one peer, and over all rounds it meets each once.
-fn rounds(ranks: usize) -> Vec<Vec<[usize; 2]>> {
-    // The circle method. With an odd number, whoever would meet the extra player rests.
-    let circle = ranks.next_multiple_of(2).saturating_sub(1);
-    let round = |first: usize| {
-        let across = (1..=circle / 2).map(move |step| [(first + step) % circle, (first + circle - step) % circle]);
-        across.chain((circle < ranks).then_some([first, circle])).collect()
-    };
-    (0..circle).map(round).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use std::collections::BTreeSet;
-
-    use super::*;
-
-    #[test]
-    fn every_pair_meets_once_and_nobody_twice_in_a_round() {
-        for ranks in 2..=17_usize {
-            let rounds = rounds(ranks);
-            assert_eq!(rounds.len(), ranks - 1 + ranks % 2);
-            assert!(rounds.iter().all(|round| BTreeSet::from_iter(round.concat()).len() == ranks / 2 * 2));
-            let pairs = BTreeSet::from_iter(rounds.concat().into_iter().map(|[a, b]| [a.min(b), a.max(b)]));
-            assert_eq!(pairs.len(), ranks * (ranks - 1) / 2);
-        }
-    }
-}

@@ -33,9 +33,11 @@ fn bandwidth(bench: &Bench, nic: usize, bytes: usize) -> Result<Rate> {
     let samples = sample(bench, |seed| {
         channel.fill(&letters, seed)?;
         bench.context.link.barrier()?;
-        let seconds = channel.carry(&letters, &letters, 1)?;
+        // From the start, since what is in the socket's buffers when the first message has come is a head start.
+        let started = Instant::now();
+        let seconds = channel.carry(&letters, &letters, 1).map(|_| started.elapsed().as_secs_f64())?;
         channel.verify(&letters, seed)?;
-        Ok(((count - 1) * bytes) as f64 / 1e9 / seconds.max(1e-9))
+        Ok((count * bytes) as f64 / 1e9 / seconds.max(1e-9))
     })?;
     let value = median(samples.iter().copied()).unwrap_or(0.0);
     bench.part(channel).map(|()| Rate { value, samples: samples.into_iter().take(8).collect() })

@@ -23,13 +23,13 @@ const WINDOW_BYTES: usize = 4 << 20;
 const ROUND_TRIPS: usize = 200;
 
 /// Registered memory. It is never freed, since the NIC may still write to it after a failure.
-enum Memory<'d> {
+pub enum Memory<'d> {
     Host(&'static [AtomicU64]),
     Gpu(&'d dyn Device, Box<Sweeper<'d>>, Region),
 }
 
 #[allow(unsafe_code)]
-fn host_words(bytes: usize) -> Result<&'static [AtomicU64]> {
+pub fn host_words(bytes: usize) -> Result<&'static [AtomicU64]> {
     let mapped = Box::leak(Box::new(MmapMut::map_anon(bytes).map_err(|cause| Error::Environment(cause.to_string()))?));
     // SAFETY: the mapping is aligned, is never unmapped, and is reached only through these words.
     Ok(unsafe { std::slice::from_raw_parts(mapped.as_mut_ptr().cast(), bytes / 8) })
@@ -47,7 +47,7 @@ fn verify_words(words: &[AtomicU64], expected: impl Fn(u64) -> u64) -> Result<()
 
 impl Memory<'_> {
     /// Host and GPU make the same words: each is its own offset, with the seed's bits flipped.
-    fn fill(&self, seed: u64) -> Result<()> {
+    pub fn fill(&self, seed: u64) -> Result<()> {
         match self {
             Self::Host(words) => {
                 (0..).zip(*words).for_each(|(index, word)| word.store((8 * index) ^ seed, Ordering::Relaxed))
@@ -64,7 +64,7 @@ impl Memory<'_> {
         Ok(())
     }
 
-    fn verify(&self, seed: u64, bytes: usize) -> Result<()> {
+    pub fn verify(&self, seed: u64, bytes: usize) -> Result<()> {
         match self {
             Self::Host(words) => verify_words(&words[..bytes / 8], |index| (8 * index) ^ seed),
             Self::Gpu(_, sweeper, region) => {

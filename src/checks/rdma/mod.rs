@@ -1,7 +1,7 @@
 //! Real traffic through every RDMA port: in loopback, and then over the wire to its neighbours in the node.
 
 mod judge;
-mod measure;
+pub(super) mod measure;
 
 use serde::{Deserialize, Serialize};
 
@@ -101,7 +101,6 @@ struct End {
     part: String,
     /// Ports are compared only with those of the same class.
     class: String,
-    /// The lower of its port's rate and its PCIe link's, in GB/s. A NIC that is made of software has none.
     limit: Option<f64>,
     has_gpu: bool,
     /// Its GPU is on its PCIe switch, without which their speed is down to the processor.
@@ -135,7 +134,14 @@ struct Entrant<'i> {
     is_cabled: bool,
 }
 
-fn entrant<'i>(stock: &Stock, inventory: &Inventory, card: &'i Card, port: &Port) -> Entrant<'i> {
+/// The lower of the port's rate and its PCIe link's, in GB/s. A NIC that is made of software has none.
+pub fn limit(inventory: &Inventory, card: &Card, port: &Port) -> Option<f64> {
+    let pcie = inventory.working_link(card).map_or(f64::MAX, |link| link.gigabytes_per_second());
+    card.pci.and(port.gigabits).map(|gigabits| pcie.min(gigabits / 8.0))
+}
+
+fn entrant<'i>(stock: &Stock, (card, port, is_cabled): (&'i Card, &Port, bool)) -> Entrant<'i> {
+    let inventory = stock.inventory;
     let own_path = inventory.path(card);
     let nearness = |pci| {
         let gpu = inventory.card_at(pci);
@@ -145,19 +151,17 @@ fn entrant<'i>(stock: &Stock, inventory: &Inventory, card: &'i Card, port: &Port
         (shared, gpu.is_some_and(|gpu| gpu.numa_node == card.numa_node))
     };
     let gpu = (0..stock.gpus.len()).rev().max_by_key(|&index| nearness(stock.gpus[index].pci));
-    let pcie = inventory.working_link(card).map(|link| link.gigabytes_per_second());
     let end = End {
         name: port.name.clone(),
         part: card.port_part(port),
         class: format!("{:?} {:?} {:?}", card.id, port.link_layer, port.gigabits),
-        limit: card.pci.and(port.gigabits).map(|gigabits| pcie.unwrap_or(f64::MAX).min(gigabits / 8.0)),
+        limit: limit(inventory, card, port),
         has_gpu: gpu.is_some(),
         // The root port alone does not count.
         is_near_gpu: gpu.is_some_and(|index| nearness(stock.gpus[index].pci).0 > 1),
     };
     let home = inventory.numa_nodes.iter().find(|node| Some(node.id) == card.numa_node);
     let cpus = home.map(|node| Vec::from_iter(node.cpus.0.iter().copied()));
-    let is_cabled = !stock.uncabled.iter().any(|name| name == "all" || card.has_port_named(port, name));
     Entrant { card, end, member: Member { gpu, cpus, ..Member::default() }, is_cabled }
 }
 
@@ -186,16 +190,12 @@ fn form(stock: &Stock) -> Lineup {
     let is_wanted = |card: &Card, port: &Port| {
         work.ports.is_empty() || work.ports.iter().any(|name| card.has_port_named(port, name))
     };
-    let mut entrants = Vec::new();
-    for (card, port) in inventory.ports().filter(|(card, port)| port.is_active() && is_wanted(card, port)) {
-        if card.is_efa() {
-            let message =
-                "EFA has no reliable connections in verbs. Only the sends of net.plugin went through this port.";
-            lineup.known.find(Code::Untested, &card.port_part(port), message);
-        } else {
-            entrants.push(entrant(stock, inventory, card, port));
-        }
+    for (card, port) in inventory.ports().filter(|(card, port)| card.is_efa() && is_wanted(card, port)) {
+        let message = "EFA has no reliable connections in verbs. Only the sends of net.plugin went through this port.";
+        lineup.known.find(Code::Untested, &card.port_part(port), message);
     }
+    let entrants =
+        Vec::from_iter(stock.ports().filter(|(card, port, _)| is_wanted(card, port)).map(|port| entrant(stock, port)));
     let (Some(verbs), false) = (&stock.stack.verbs, entrants.is_empty()) else {
         match stock.is_live {
             _ if entrants.is_empty() => {}

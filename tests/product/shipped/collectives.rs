@@ -47,7 +47,10 @@ fn a_wrong_result_fails_the_node_and_names_the_collective() {
     let report = node.quick(&["--only", "gpu.nccl"]).exits(1).report();
     assert_eq!(report.blames(), ["collective-error node"]);
     let message = report.message("collective-error");
-    assert!(message.starts_with("reduce_scatter") && message.contains(&format!("on {}.", gpu(1))), "{message}");
+    assert!(
+        message.starts_with("reduce_scatter") && message.contains(&format!("on {} (rank 1).", gpu(1))),
+        "{message}"
+    );
 }
 
 #[test]

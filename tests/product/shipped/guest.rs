@@ -12,11 +12,11 @@ use crate::outcome::{Report, run, value_of};
 const MODULES: &str = "crc32_generic crc32c_generic veth bridge rdma_rxe ib_uverbs virtio_pci virtio_blk ext4";
 const UNIT: &str = include_str!("../../../packaging/qualify-burn-in.service");
 
-/// Makes ports rxe0 to rxe3, each cabled to one switch.
+/// Makes ports rxe0 to rxe3, or as many as `PORTS` lists, each cabled to one switch.
 const FABRIC: &str = r#"
 for setting in all default; do echo 1 > /proc/sys/net/ipv4/conf/$setting/accept_local; echo 1 > /proc/sys/net/ipv4/conf/$setting/arp_ignore; done
 /bin/ip link add switch up type bridge
-for n in 0 1 2 3; do
+for n in ${PORTS-0 1 2 3}; do
   /bin/ip link add nic$n up mtu 4200 type veth peer name cable$n mtu 4200; /bin/ip link set cable$n up master switch
   /bin/ip address add 10.0.0.1$n/24 dev nic$n; rdma link add rxe$n type rxe netdev nic$n
 done
@@ -27,12 +27,11 @@ struct Guest(Node);
 
 impl Guest {
     fn new(script: &str) -> Self {
-        Self::with(script, "", "")
+        Self::with(Node::new(1), script, "", "")
     }
 
     /// With more of this machine's programs and files.
-    fn with(script: &str, programs: &str, files: &str) -> Self {
-        let node = Node::new(1);
+    fn with(node: Node, script: &str, programs: &str, files: &str) -> Self {
         let mounts = "/bin/busybox --install -s /usr/bin; export PATH=/bin:/usr/bin; mount -t proc none /proc; mount -t sysfs none /sys
             mount -t devtmpfs none /dev; for module in $(cat /modules/order); do insmod /modules/$module; done; /bin/ip link set lo up
             show() { echo \"$1 $(tr -d '\\n' | tr -s ' ')\"; }";
@@ -105,6 +104,12 @@ fn verbs_traffic_goes_through_real_ports_and_each_fault_is_named() {
         printf 'format = 1\nrequired_ports = ["rxe0", "rxe1", "rxe2", "rxe3"]\nsizes.time_scale = 0.001' > ports.toml
         check() { name=$1; shift; qualify --suite quick --only node.ports,net.rdma --out /tmp/$name "$@" 2>&1 | cat; cat /tmp/$name/*/report.json | show $name; }
         LD_LIBRARY_PATH=/stand-in qualify bench rdma --port rxe0 --duration 1ms --json | show GPU
+        printf '10.0.0.1[0-1]' > hosts; echo a token that is long enough > token
+        for n in 0 1; do
+          unshare -u sh -c "hostname 10.0.0.1$n; qualify fabric --hosts hosts --token-file token --interface nic$n --uncabled rxe2,rxe3 \
+            --profile ports.toml --pattern all-pairs,one-to-many --only net.fabric --out /tmp/node$n" 2>&1 | cat &
+        done
+        wait; cat /tmp/node1/*/report.json | show FABRIC
         /bin/ip link set cable2 nomaster
         check CUT --profile ports.toml
         for n in 1 2 3; do /bin/ip link set cable$n down; done
@@ -122,6 +127,13 @@ fn verbs_traffic_goes_through_real_ports_and_each_fault_is_named() {
     assert!(
         with_gpu.to_string().contains("did not cross the wire") && with_gpu.to_string().contains("through peermem"),
         "{with_gpu}"
+    );
+
+    // Both nodes have the same ports here, so each rail is a loopback.
+    assert_eq!(report("FABRIC").blames(), [""; 0], "{console}");
+    assert_eq!(
+        report("FABRIC").measured("net.fabric", "received_best"),
+        ["rail:rxe0:1", "rail:rxe1:1"].map(String::from).into()
     );
 
     let cut = report("CUT");
@@ -162,6 +174,19 @@ fn after_a_power_cut_the_unit_recovers_the_burn_in_and_starts_no_other() {
 }
 
 #[test]
+#[ignore = "needs the image and QEMU"]
+fn eight_gpus_and_eight_nics_are_planned_for_ten_minutes_or_less() {
+    let script = format!("PORTS=$(seq 0 7)\n{FABRIC}\nLD_LIBRARY_PATH=/stand-in qualify plan");
+    let node = Node::new(8);
+    node.install("libnccl.so.2");
+    let console = Guest::with(node, &script, "", "").boot("Power down");
+    assert!(!console.contains("will not run") && console.matches("Stand-in GPU").count() == 8, "{console}");
+    let time = console.split_once("would take about ").expect(&console).1.split_once('.').unwrap().0;
+    println!("The plan comes to {time}.");
+    assert!(humantime::parse_duration(time).unwrap().as_secs() <= 600, "{console}");
+}
+
+#[test]
 #[ignore = "a benchmark: `cargo xtask test benchmark_`"]
 fn benchmark_writes_beside_perftest() {
     let script = r#"for turn in 1 2 3 4 5; do
@@ -170,7 +195,7 @@ fn benchmark_writes_beside_perftest() {
           qualify bench rdma --port rxe0 --op write --kib 64 --duration 500ms | awk '/cpu_to_cpu/ { print "OURS", $2 }'
         done"#;
     let driver = "/etc/libibverbs.d/rxe.driver /usr/lib/x86_64-linux-gnu/libibverbs/librxe-*";
-    let console = Guest::with(&format!("{FABRIC}{script}"), "ib_write_bw", driver).boot("Power down");
+    let console = Guest::with(Node::new(0), &format!("{FABRIC}{script}"), "ib_write_bw", driver).boot("Power down");
     let median = |name: &str| {
         let mut rates: Vec<f64> =
             console.lines().filter_map(|line| line.split_once(name)?.1.trim().parse().ok()).collect();

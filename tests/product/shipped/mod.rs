@@ -5,6 +5,7 @@ mod collectives;
 mod commands;
 mod detection;
 mod endings;
+mod fabric;
 mod facts;
 mod faults;
 mod guest;

@@ -75,7 +75,7 @@ exports! {
     fn ncclGetVersion(version: *mut u32) { put(version, NODE.nccl_version.unwrap_or(22_809)) }
     fn ncclGetUniqueId(id: *mut Id) { put(id, Id([std::process::id().into(); 16])) }
     fn ncclCommInitRank(handle: *mut usize, ranks: u32, id: Id, rank: u32) {
-        assert_eq!(std::env::var("NCCL_SOCKET_IFNAME").unwrap(), "=lo");
+        assert!(["=lo", "=fabric0"].contains(&std::env::var("NCCL_SOCKET_IFNAME").unwrap().as_str()));
         OWN.set(Communicator { id: id.0[15], rank: rank as usize, ranks: ranks as usize, meetings: 0 });
         put(handle, 1)
     }

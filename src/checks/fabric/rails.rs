@@ -1,0 +1,137 @@
+//! One pair's traffic on one rail: through verbs, or through our plugin where there are no RDMA ports or they are EFA.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::checks::rdma::measure::{Memory, host_words};
+use crate::fabric::diagnosis::Outcome;
+use crate::net::channel::{self, Channel, Letter};
+use crate::net::plugin::{Plugin, Trouble};
+use crate::rdma::traffic::Traffic;
+use crate::rdma::verbs::{Address, Connection, Verb, Window};
+use crate::rdma::{self, Error};
+
+const MESSAGE_BYTES: usize = 512 << 10;
+const SLOTS: usize = 8;
+
+/// What the peer needs, to reach this end.
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Offer {
+    Verbs(Address),
+    Plugin(Vec<u8>),
+}
+
+pub struct Transfer {
+    /// This end sends before it receives.
+    pub sends_first: bool,
+    pub messages: usize,
+    /// Of the data that this end sends, and of that which it receives.
+    pub seeds: [u64; 2],
+    pub patience: Duration,
+}
+
+impl Transfer {
+    /// Runs `one_way` in both directions, and returns the outcome of the one in which this end received.
+    fn both_ways(&self, mut one_way: impl FnMut(bool, u64) -> Outcome) -> Outcome {
+        let outcomes =
+            [self.sends_first, !self.sends_first].map(|sends| one_way(sends, self.seeds[usize::from(!sends)]));
+        outcomes[usize::from(self.sends_first)]
+    }
+}
+
+fn rate(messages: usize, seconds: f64) -> Outcome {
+    Outcome::Rate(((messages * MESSAGE_BYTES) as f64 / 1e9 / seconds.max(1e-9)) as f32)
+}
+
+/// A queue pair with its memory, which serves one peer after another.
+pub struct VerbsEnd {
+    connection: Connection,
+    words: &'static [std::sync::atomic::AtomicU64],
+    window: Window,
+}
+
+impl VerbsEnd {
+    pub fn open(library: &'static libloading::Library, port: &str) -> rdma::Result<Self> {
+        let (connection, words) = (Connection::open(library, port)?, host_words(SLOTS * MESSAGE_BYTES)?);
+        let window = connection.register(words.as_ptr() as u64, size_of_val(words), None, true)?;
+        Ok(Self { connection, words, window })
+    }
+
+    pub fn offer(&self) -> Offer {
+        Offer::Verbs(self.connection.address.clone())
+    }
+
+    pub fn run(&self, peer: &Offer, transfer: &Transfer) -> Outcome {
+        let (Offer::Verbs(peer), memory) = (peer, Memory::Host(self.words)) else { return Outcome::Failed };
+        let mut state = self.connection.connect(peer);
+        let outcome = transfer.both_ways(|sends, seed| {
+            let traffic = Traffic {
+                connection: &self.connection,
+                windows: [self.window; 2],
+                is_active: sends,
+                patience: transfer.patience,
+            };
+            let seconds = state.clone().and_then(|()| {
+                memory.fill(if sends { seed } else { !seed })?;
+                // The first message waits for the other end to be ready.
+                traffic.stream(Verb::Send, MESSAGE_BYTES, SLOTS, 1)?;
+                traffic.stream(Verb::Send, MESSAGE_BYTES, SLOTS, transfer.messages as u64)
+            });
+            state = seconds.clone().map(drop);
+            match seconds.and_then(|seconds| memory.verify(seed, size_of_val(self.words)).map(|()| seconds)) {
+                Ok(seconds) => rate(transfer.messages, seconds),
+                Err(Error::Corrupt(_)) => Outcome::Corrupt,
+                Err(_) => Outcome::Failed,
+            }
+        });
+        // If this fails, so does the next connection.
+        let _ = self.connection.reset();
+        outcome
+    }
+}
+
+/// A listener for one peer.
+pub struct PluginEnd<'p> {
+    plugin: &'p Plugin,
+    nic: usize,
+    /// The address of the plugin's object.
+    listener: usize,
+    pub offer: Offer,
+}
+
+impl<'p> PluginEnd<'p> {
+    pub fn open(plugin: &'p Plugin, nic: usize) -> Result<Self, Trouble> {
+        plugin.listen(nic).map(|(listener, handle)| Self {
+            plugin,
+            nic,
+            listener: listener as usize,
+            offer: Offer::Plugin(handle.into()),
+        })
+    }
+
+    pub fn run(&self, peer: &Offer, transfer: &Transfer) -> Outcome {
+        let (Offer::Plugin(handle), slots) = (peer, Letter::row([(MESSAGE_BYTES, MESSAGE_BYTES); SLOTS])) else {
+            return Outcome::Failed;
+        };
+        let letters = Vec::from_iter(slots.iter().copied().cycle().take(transfer.messages));
+        transfer.both_ways(|sends, seed| {
+            let ends = if sends { (None, handle[..].try_into().ok()) } else { (Some(self.listener as _), None) };
+            let memory = || channel::Memory::on_host(SLOTS * MESSAGE_BYTES);
+            let seconds =
+                Channel::open(self.plugin, self.nic, ends, memory, transfer.patience).and_then(|mut channel| {
+                    channel.fill(&slots, seed)?;
+                    let seconds = channel
+                        .carry(&letters, &letters, 1)
+                        .and_then(|seconds| channel.verify(&slots, seed).map(|()| seconds));
+                    channel.close().and(seconds)
+                });
+            match seconds {
+                // The time starts when the first has come.
+                Ok(seconds) => rate(transfer.messages - 1, seconds),
+                Err(Trouble::Corrupt(_)) => Outcome::Corrupt,
+                Err(_) => Outcome::Failed,
+            }
+        })
+    }
+}

@@ -1,0 +1,162 @@
+//! `qualify fabric`, which every node runs under the site's launcher.
+
+use std::path::{Path, PathBuf};
+
+use clap::{Args, ValueEnum, value_parser};
+
+use super::text::{complain, say};
+use super::{Exit, Failure, run};
+use crate::checks::fabric::ROUND_SECONDS;
+use crate::fabric::schedule::{self, Pattern};
+use crate::fabric::topology::Topology;
+use crate::fabric::{Agenda, Plan, hosts};
+use crate::report::span;
+use crate::run::{Request, Suite};
+
+const LARGEST_FILE_BYTES: u64 = 256 << 20;
+const SHORTEST_TOKEN_BYTES: usize = 16;
+/// Of Slurm, Open MPI, MPICH and a Kubernetes indexed Job.
+const RANKS: [&str; 4] = ["SLURM_NODEID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "JOB_COMPLETION_INDEX"];
+const LOCAL_RANKS: [&str; 3] = ["SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"];
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Shape {
+    /// A tournament, with disjoint pairs at once
+    AllPairs,
+    /// Each node in turn with up to eight others at once, sending first
+    OneToMany,
+    /// The same, receiving first
+    ManyToOne,
+    /// All pairs within groups of --group-size
+    Groups,
+    /// A round for each number of hops; it needs --ibnetdiscover
+    Topology,
+}
+
+#[derive(Args)]
+pub struct Options {
+    /// The nodes, one or a range like node[01-16] on each line [default: Slurm's]
+    #[arg(long, value_name = "FILE")]
+    hosts: Option<PathBuf>,
+    /// The one to listen on, which the hosts' names lead to [default: that of the route to them]
+    #[arg(long, value_name = "IF")]
+    interface: Option<String>,
+    /// A secret that all nodes share; make one with `head -c 32 /dev/urandom > FILE`
+    #[arg(long, value_name = "FILE", required_unless_present = "list")]
+    token_file: Option<PathBuf>,
+    /// The control channel's TCP port; NCCL's stage takes the next
+    #[arg(long, default_value_t = 29_817, value_parser = value_parser!(u16).range(1..65_535))]
+    port: u16,
+    /// [default: all-pairs, unless there is --pairs]
+    #[arg(long = "pattern", value_name = "PATTERN,..", value_enum, value_delimiter = ',')]
+    patterns: Vec<Shape>,
+    #[arg(long, value_name = "K", default_value_t = 8, value_parser = value_parser!(u16).range(2..))]
+    group_size: u16,
+    /// Rounds of your own, one on each line, like 0,1;2,3 with hosts counted from 0
+    #[arg(long, value_name = "FILE")]
+    pairs: Option<PathBuf>,
+    /// What ibnetdiscover printed. With it a switch can be named
+    #[arg(long, value_name = "FILE")]
+    ibnetdiscover: Option<PathBuf>,
+    /// For virtual machines: lines of `VM_hostname NAME`, each followed by its adapters' GUIDs
+    #[arg(long, value_name = "FILE", requires = "ibnetdiscover")]
+    ibstat: Option<PathBuf>,
+    /// Print the rounds, and send nothing
+    #[arg(long)]
+    list: bool,
+    #[command(flatten)]
+    run: run::Options,
+}
+
+fn read(path: &Path) -> Result<Vec<u8>, Failure> {
+    let (file, mut bytes) = (std::fs::File::open(path).map_err(Failure::at(path))?, Vec::new());
+    std::io::Read::read_to_end(&mut std::io::Read::take(file, LARGEST_FILE_BYTES + 1), &mut bytes)
+        .map_err(Failure::at(path))?;
+    let too_large = || Failure::usage(format!("{}: it has more than {} MiB", path.display(), LARGEST_FILE_BYTES >> 20));
+    Some(bytes).filter(|bytes| bytes.len() as u64 <= LARGEST_FILE_BYTES).ok_or_else(too_large)
+}
+
+fn parsed<T>(path: &Path, parse: impl FnOnce(&str) -> Result<T, String>) -> Result<T, Failure> {
+    parse(&String::from_utf8_lossy(&read(path)?))
+        .map_err(|cause| Failure::usage(format!("{}: {cause}", path.display())))
+}
+
+fn first_number(names: &[&str]) -> Option<usize> {
+    names.iter().find_map(|name| std::env::var(name).ok()?.parse().ok())
+}
+
+impl Options {
+    fn agenda(&self) -> Result<Agenda, Failure> {
+        let from_slurm = ["SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST"].iter().find_map(|name| std::env::var(name).ok());
+        let hosts = match (&self.hosts, from_slurm) {
+            (Some(file), _) => parsed(file, hosts::parse)?,
+            (None, Some(list)) => {
+                hosts::parse(&list).map_err(|cause| Failure::usage(format!("Slurm's list of nodes: {cause}")))?
+            }
+            (None, None) => return Err(Failure::usage("name the nodes with --hosts, or run under srun")),
+        };
+        if hosts.len() < 2 {
+            return Err(Failure::usage(format!("a fabric has two nodes or more, and the list has {}", hosts.len())));
+        }
+        let guids = self.ibstat.as_deref().map(|file| parsed(file, |text| Ok(text.to_owned()))).transpose()?;
+        let cabling = |file| parsed(file, |text| Topology::parse(text, guids.as_deref(), &hosts));
+        let topology = self.ibnetdiscover.as_deref().map(cabling).transpose()?;
+        let pattern = |shape: &Shape| match (shape, &topology) {
+            (Shape::AllPairs, _) => Ok(Pattern::AllPairs),
+            (Shape::OneToMany, _) => Ok(Pattern::OneToMany),
+            (Shape::ManyToOne, _) => Ok(Pattern::ManyToOne),
+            (Shape::Groups, _) => Ok(Pattern::Groups(self.group_size.into())),
+            (Shape::Topology, Some(topology)) => Ok(Pattern::Listed(topology.rounds(2..=16))),
+            (Shape::Topology, None) => Err(Failure::usage("the pattern topology needs --ibnetdiscover")),
+        };
+        let mut patterns = self.patterns.iter().map(pattern).collect::<Result<Vec<Pattern>, Failure>>()?;
+        let listed =
+            self.pairs.as_deref().map(|file| parsed(file, |text| schedule::parse(text, hosts.len()))).transpose()?;
+        patterns.extend(listed.map(Pattern::Listed).or(patterns.is_empty().then_some(Pattern::AllPairs)));
+        Ok(Agenda { hosts, patterns, leaves: topology.map(|topology| topology.leaves()).unwrap_or_default() })
+    }
+}
+
+/// By name or address, since a launcher may number several tasks on a node.
+fn own_rank(hosts: &[String]) -> Result<usize, Failure> {
+    let hostname = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let addresses =
+        if_addrs::get_if_addrs().unwrap_or_default().into_iter().map(|interface| interface.ip().to_string());
+    let own = Vec::from_iter(std::env::var("SLURMD_NODENAME").into_iter().chain([hostname.clone()]).chain(addresses));
+    let rank = hosts::find(hosts, &own).or(first_number(&RANKS).filter(|&rank| rank < hosts.len()));
+    rank.ok_or_else(|| {
+        Failure::usage(format!("this node, {hostname}, is not among the hosts, and no launcher has given it a rank"))
+    })
+}
+
+pub fn run(options: &Options) -> Result<Exit, Failure> {
+    let agenda = options.agenda()?;
+    let Some(token_file) = options.token_file.as_deref().filter(|_| !options.list) else {
+        let rounds = schedule::rounds(&agenda.patterns, agenda.hosts.len());
+        rounds.iter().for_each(|round| say(&schedule::show(round)));
+        complain(&format!(
+            "{} rounds, in about {} at 400 Gb/s.",
+            rounds.len(),
+            span(ROUND_SECONDS * rounds.len() as f64)
+        ));
+        return Ok(Exit::Pass);
+    };
+    let token = read(token_file)?.trim_ascii().to_vec();
+    if token.len() < SHORTEST_TOKEN_BYTES {
+        return Err(Failure::usage(format!(
+            "{}: a token has {SHORTEST_TOKEN_BYTES} bytes or more",
+            token_file.display()
+        )));
+    }
+    if first_number(&LOCAL_RANKS).is_some_and(|rank| rank > 0) {
+        complain("The first task on this node does its work, so this one has none.");
+        return Ok(Exit::Pass);
+    }
+    let request = options.run.request()?;
+    if !matches!(request.suite, Suite::Accept | Suite::Fabric) || request.duration_seconds.is_some() {
+        return Err(Failure::usage("fabric is a suite of its own, and takes neither --suite nor --duration"));
+    }
+    let (rank, interface) = (own_rank(&agenda.hosts)?, options.interface.clone());
+    let plan = Plan { agenda, rank, interface, port: options.port, token };
+    run::carry_out(&Request { suite: Suite::Fabric, fabric: Some(plan), ..request }, &options.run)
+}

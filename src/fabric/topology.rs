@@ -1,0 +1,113 @@
+//! The cabling of an InfiniBand fabric, from what `ibnetdiscover` prints.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use super::hosts;
+use super::schedule::Round;
+
+#[derive(Default)]
+struct Device {
+    is_switch: bool,
+    /// For an adapter, usually its host and its name.
+    description: String,
+    neighbours: Vec<String>,
+}
+
+pub struct Topology {
+    /// By GUID.
+    devices: BTreeMap<String, Device>,
+    /// The GUIDs of each host's adapters.
+    adapters: Vec<Vec<String>>,
+}
+
+impl Topology {
+    /// `guids` is SuperBench's `ibstat` file, which ties virtual machines to adapters. Without it, hosts are found by
+    /// the adapters' descriptions.
+    pub fn parse(text: &str, guids: Option<&str>, names: &[String]) -> Result<Self, String> {
+        let (mut devices, mut current) = (BTreeMap::<String, Device>::new(), None);
+        for line in text.lines().map(str::trim) {
+            let mut quoted = line.split('"').skip(1).step_by(2);
+            let Some(guid) = quoted.next().and_then(|id| id.split_once('-')).map(|(_, guid)| guid.to_owned()) else {
+                continue;
+            };
+            if line.starts_with("Switch") || line.starts_with("Ca") {
+                let description = quoted.next().unwrap_or_default().into();
+                devices.insert(
+                    current.insert(guid).clone(),
+                    Device { is_switch: line.starts_with('S'), description, ..Device::default() },
+                );
+            } else if let Some(device) =
+                current.as_ref().and_then(|own| devices.get_mut(own)).filter(|_| line.starts_with('['))
+            {
+                device.neighbours.push(guid);
+            }
+        }
+
+        let (mut adapters, mut host) = (vec![Vec::new(); names.len()], None);
+        let find = |name: &str| hosts::find(names, &[name.into()]);
+        for line in guids.unwrap_or_default().lines().map(str::trim) {
+            match line.strip_prefix("VM_hostname") {
+                Some(name) => host = find(name.trim()),
+                None => host
+                    .into_iter()
+                    .filter(|_| devices.contains_key(line))
+                    .for_each(|rank| adapters[rank].push(line.to_owned())),
+            }
+        }
+        let mut owners = BTreeMap::new();
+        for (guid, device) in devices.iter().filter(|(_, device)| guids.is_none() && !device.is_switch) {
+            let name = device.description.split(' ').next().unwrap_or_default();
+            owners.entry(name).or_insert_with(|| find(name)).iter().for_each(|&rank| adapters[rank].push(guid.clone()));
+        }
+        match adapters.iter().position(Vec::is_empty) {
+            Some(rank) => Err(format!("it has no adapter of the host {}", names[rank])),
+            None => Ok(Self { devices, adapters }),
+        }
+    }
+
+    /// For each host, the switch that each of its adapters is cabled to, by the adapter's name.
+    pub fn leaves(&self) -> Vec<BTreeMap<String, String>> {
+        let leaf = |guid: &String| {
+            let adapter = &self.devices[guid];
+            Some((
+                adapter.description.split(' ').nth(1).unwrap_or_default().to_owned(),
+                adapter.neighbours.first()?.clone(),
+            ))
+        };
+        self.adapters.iter().map(|guids| guids.iter().filter_map(leaf).collect()).collect()
+    }
+
+    /// The cables on the shortest way from one host to each.
+    fn hops(&self, from: usize) -> Vec<Option<usize>> {
+        let mut reached = BTreeMap::from_iter(self.adapters[from].iter().map(|guid| (guid, 0)));
+        let mut queue = VecDeque::from_iter(&self.adapters[from]);
+        while let Some(guid) = queue.pop_front() {
+            let (hops, device) = (reached[guid], self.devices.get(guid));
+            for next in
+                device.filter(|device| device.is_switch || hops == 0).iter().flat_map(|device| &device.neighbours)
+            {
+                reached.entry(next).or_insert_with(|| {
+                    queue.push_back(next);
+                    hops + 1
+                });
+            }
+        }
+        self.adapters.iter().map(|guids| guids.iter().filter_map(|guid| reached.get(guid).copied()).min()).collect()
+    }
+
+    /// A round for each distance, in which each host meets the first free one that is so far away.
+    pub fn rounds(&self, distances: std::ops::RangeInclusive<usize>) -> Vec<Round> {
+        let hops = Vec::from_iter((0..self.adapters.len()).map(|rank| self.hops(rank)));
+        let round = |distance| {
+            let mut is_free = vec![true; hops.len()];
+            let pair = |first: usize| {
+                let second = (first + 1..hops.len())
+                    .find(|&other| is_free[first] && is_free[other] && hops[first][other] == Some(distance))?;
+                is_free[second] = false;
+                Some([first, second])
+            };
+            Vec::from_iter((0..hops.len()).filter_map(pair))
+        };
+        distances.map(round).filter(|round| !round.is_empty()).collect()
+    }
+}

@@ -1,0 +1,135 @@
+//! `qualify fabric` on four nodes in network namespaces, under real launchers.
+
+use std::process::Command;
+
+use super::node::{IMAGE, Node};
+use crate::outcome::{Report, names_in, run};
+
+/// Runs `script` on the rack of rack.sh, where `fabric NAME` prints the command for a run that writes to that folder.
+fn on_rack(script: &str) -> Node {
+    let node = Node::new(1);
+    node.install("libnccl.so.2");
+    node.profile("patience_seconds = 16");
+    node.write("token", "a token that is long enough\n");
+    node.write("hosts", "# the rack\r\nn[0-3] slots=1\r\n");
+    node.write("mpi-hosts", "n0 slots=2\nn1 slots=2\nn2 slots=2\nn3 slots=2\n");
+    let fabric = format!(
+        "fabric() {{ echo {IMAGE} fabric --token-file $PWD/token --root $PWD/root${{2-}} --profile $PWD/order.toml --out $PWD/$1; }};"
+    );
+    let mut rack = Command::new("timeout");
+    rack.args("200 unshare --mount --net --uts --pid --fork --kill-child --mount-proc sh -c".split(' '));
+    rack.args([include_str!("rack.sh"), "rack", &fabric, script]).current_dir(node.path(""));
+    let outcome = run(rack.env_remove("LD_LIBRARY_PATH")).exits(0);
+    println!("{}", outcome.text);
+    node
+}
+
+/// Each signed report of a run, as its node, its verdict and what it blames.
+fn verdicts(node: &Node, run: &str) -> Vec<String> {
+    let folders = names_in(&node.path(run)).into_iter().map(|name| node.path(run).join(name));
+    let verdict = |folder: std::path::PathBuf| {
+        assert_eq!(node.qualify(&["verify", folder.to_str().unwrap()]).code.map(|code| code == 4), Some(false));
+        let report = Report::open(&folder);
+        format!("{} {}", report.json["verdict"].as_str().unwrap(), report.blames().join(", "))
+    };
+    let mut all = Vec::from_iter(folders.filter(|folder| folder.join("report.json").exists()).map(verdict));
+    all.sort();
+    all
+}
+
+/// `launch` starts a command on all four nodes, and lets the others finish if one dies.
+fn each_fault_is_named(prepare: &str, launch: &str, hosts: &str) {
+    let script = format!(
+        "{prepare}
+        go() {{ {launch} $(fabric $1) {hosts} --only net.fabric || true; }}
+        throttle n2; go throttled
+        kill_midway n0 & go killed; wait
+        ip netns exec n2 tc qdisc del dev fabric0 root
+        partition n3; go partitioned"
+    );
+    let node = on_rack(&script);
+    assert_eq!(verdicts(&node, "throttled"), ["fail fabric-slow host:n2"; 4]);
+    assert_eq!(verdicts(&node, "killed"), ["fail fabric-slow host:n2, node-lost host:n0"; 3]);
+    let absent = "incomplete node-absent host:n3";
+    assert_eq!(verdicts(&node, "partitioned"), [absent, absent, absent, "incomplete node-cut-off host:n3"]);
+}
+
+#[test]
+#[ignore = "needs the image, root and Slurm"]
+fn rack_faults_are_named_under_slurm() {
+    each_fault_is_named("start_slurm", "srun --nodes 4 --no-kill --wait 0", "");
+}
+
+#[test]
+#[ignore = "needs the image, root and Slurm"]
+fn rack_gets_a_report_for_each_node_and_for_its_fabric_from_the_sbatch_script() {
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/packaging/qualify.sbatch");
+    let node = on_rack(&format!(
+        "start_slurm; ln -s {IMAGE} qualify; mkdir -p empty/sys/bus/pci/devices
+        sbatch --wait --nodes 4 --output job.log {script} --root empty --profile order.toml --allow-no-gpu --skip node.logs || true
+        cat job.log"
+    ));
+    assert_eq!(names_in(&node.path("qualify-job-1")), ["fabric", "nodes"]);
+    assert_eq!(verdicts(&node, "qualify-job-1/fabric"), ["pass "; 4]);
+    assert_eq!(names_in(&node.path("qualify-job-1/nodes")).len(), 4);
+}
+
+#[test]
+#[ignore = "needs the image, root and Open MPI"]
+fn rack_faults_are_named_under_mpirun() {
+    let mpirun = "mpirun --allow-run-as-root --hostfile mpi-hosts --bind-to none --enable-recovery --mca plm_rsh_agent $PWD/on \
+                  --mca plm_rsh_no_tree_spawn 1 --mca routed direct --mca oob_tcp_if_include 10.9.0.0/24 sh -c '\"$@\"; true' sh";
+    each_fault_is_named("", mpirun, "--hosts $PWD/mpi-hosts");
+}
+
+#[test]
+#[ignore = "needs the image and root"]
+fn rack_of_healthy_nodes_passes_with_nccl_and_strays_cost_nothing() {
+    let node = on_rack(
+        r#"start() { cp -a root root$1; ./on $1 "LD_LIBRARY_PATH=$PWD/lib $(fabric $2 $1) --hosts hosts --pattern all-pairs,one-to-many --only net.fabric,net.fabric-nccl" || true; }
+        for n in 0 1 2; do start n$n healthy & done
+        until ip netns exec n0 ss -Hltn | grep 10.9.0.10:29817; do sleep 0.1; done
+        bash -c 'echo GET / > /dev/tcp/n0/29817; exec 3<> /dev/tcp/n0/29817; head -c 100000 /dev/urandom > /dev/tcp/n0/29817' || true
+        bash -c '(printf qualify1; head -c 36 /dev/zero; sleep 0.3; head -c 64 /dev/zero; sleep 0.3) > /dev/tcp/n0/29817'
+        start n3 healthy; wait
+        [ -z "$(ip netns exec n0 ss -Hltn)" ]"#,
+    );
+    assert_eq!(verdicts(&node, "healthy"), ["pass "; 4]);
+    let report = Report::open(&node.path("healthy").join(&names_in(&node.path("healthy"))[3]));
+    let [algbw, busbw] =
+        ["algbw", "busbw"].map(|name| report.value("net.fabric-nccl", &format!("all_reduce_fp32_32768_{name}")));
+    assert_eq!((report.value("net.fabric", "peers"), (busbw / algbw * 100.0).round()), (3.0, 150.0));
+}
+
+#[test]
+#[ignore = "needs the image and the corpus"]
+fn corpus_pairs_by_hop_count_are_reproduced() {
+    let file =
+        |name| format!("{}/superbench/patterns/ib_traffic_topo_aware_{name}", std::env::var("QUALIFY_CORPUS").unwrap());
+    let (hosts, cabling, guids) = (file("hostfile"), file("ibnetdiscover.txt"), file("ibstat.txt"));
+    let list = |more: &[&str]| {
+        Node::new(0).qualify(&[&["fabric", "--list", "--hosts", &hosts, "--ibnetdiscover", &cabling], more].concat())
+    };
+    let expected = std::fs::read_to_string(file("expected_config")).unwrap();
+    assert_eq!(list(&["--pattern", "topology", "--ibstat", &guids]).exits(0).stdout.trim(), expected.trim());
+    list(&[]).exits(2).says("no adapter of the host vma414bbc00005I");
+}
+
+#[test]
+#[ignore = "needs the image"]
+fn mistakes_are_refused_before_anything_listens() {
+    let node = Node::new(0);
+    node.write("hosts", "elsewhere[1-2]");
+    node.write("token", "a token that is long enough");
+    node.write("short", "secret");
+    for (arguments, cause) in [
+        (&["--token-file", "token"][..], "--hosts"),
+        (&["--hosts", "hosts"], "--token-file"),
+        (&["--hosts", "hosts", "--token-file", "short"], "16 bytes or more"),
+        (&["--hosts", "hosts", "--token-file", "token"], "is not among the hosts"),
+        (&["--hosts", "hosts", "--list", "--pattern", "topology"], "needs --ibnetdiscover"),
+    ] {
+        node.qualify(&[&["fabric"], arguments].concat()).exits(2).says(cause);
+    }
+    node.qualify(&["--suite", "fabric"]).exits(2).says("needs other nodes");
+}
