@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
-use std::ptr::{null, null_mut};
+use std::ptr::null_mut;
 use std::sync::Arc;
 
 use ofi_libfabric_sys::bindgen as fi;
@@ -155,7 +155,7 @@ impl<Work> Endpoint<Work> {
                 if entry.prov_errno != 0 && detail != error.message {
                     error.message += &format!(" ({detail})");
                 }
-                if entry.op_context.cast_const() == null() {
+                if entry.op_context.is_null() {
                     crate::log::warn(&error.message);
                 }
                 end(entry.op_context, Err(error));

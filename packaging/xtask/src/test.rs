@@ -70,6 +70,16 @@ fn launchers() -> Result<()> {
 }
 
 pub fn run_all(filter: Option<&str>) -> Result<()> {
+    // Installing mostly waits, so it goes on beside the build.
+    let others = std::thread::spawn(|| {
+        [
+            ("corpus_", corpus()),
+            ("openssh_", install("ssh-keygen", "openssh-client")),
+            ("rack_", launchers()),
+            ("guest::", qemu()),
+            ("namespace_", namespaces()),
+        ]
+    });
     let toolchain = toolchain::fetch();
     if let Ok(toolchain) = &toolchain {
         if filter.is_none() {
@@ -88,14 +98,8 @@ pub fn run_all(filter: Option<&str>) -> Result<()> {
         tests
     };
 
-    let needs = [
-        ("shipped::", toolchain.map(drop)),
-        ("corpus_", corpus()),
-        ("openssh_", install("ssh-keygen", "openssh-client")),
-        ("rack_", launchers()),
-        ("guest::", qemu()),
-        ("namespace_", namespaces()),
-    ];
+    let mut needs = vec![("shipped::", toolchain.map(drop))];
+    needs.extend(others.join().expect("installing does not panic"));
     let unmet: Vec<_> = needs.iter().filter_map(|(word, met)| Some((*word, met.as_ref().err()?))).collect();
     let is_benchmark = filter.is_some_and(|filter| filter.contains("benchmark_"));
     if is_benchmark {

@@ -203,8 +203,6 @@ pub fn measure(settings: &Settings, context: &Context) -> Result<()> {
     let kib = settings.knobs.peer_kib.unwrap_or(settings.sizes.peer_kib / if is_fast { 1 } else { PCIE_DIVISOR });
     let bytes = u64::from(kib) << 10;
     let buffer = device.buffer(2 * bytes, Place::Device)?;
-    // What peers write, a sanitizer does not see.
-    buffer.set(0)?;
     let has_peer = (0..context.ranks).any(|rank| rank != context.rank && are_joined(context.rank, rank));
     let token = if has_peer { device.share(buffer.address)? } else { Vec::new() };
     let (homes, tokens): (Vec<u64>, Vec<Vec<u8>>) = context.exchange(&(buffer.address, token))?.into_iter().unzip();
