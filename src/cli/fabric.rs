@@ -34,6 +34,7 @@ enum Shape {
 }
 
 #[derive(Args)]
+#[group(skip)]
 pub struct Options {
     /// The nodes, one or a range like node[01-16] on each line [default: Slurm's]
     #[arg(long, value_name = "FILE")]
