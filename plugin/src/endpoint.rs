@@ -27,6 +27,7 @@ pub enum Operation {
     TaggedSend { to: Address, tag: u64 },
     TaggedReceive { tag: u64, ignore: u64 },
     Read { from: Address, at: u64, key: u64 },
+    Write { to: Address, at: u64, key: u64 },
 }
 
 /// `Work` says what each operation is for. The fields are in the order in which they must be closed.
@@ -108,6 +109,9 @@ impl<Work> Endpoint<Work> {
                 }
                 Operation::Read { from, at, key } => {
                     ("fi_read", fi::fi_read(endpoint, start, bytes, descriptor, from, at, key, context))
+                }
+                Operation::Write { to, at, key } => {
+                    ("fi_write", fi::fi_write(endpoint, start, bytes, descriptor, to, at, key, context))
                 }
             }
         };

@@ -69,6 +69,13 @@ impl<T> Drop for Owned<T> {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Nccl,
+    /// It also writes, and an operation ends only once its data is in the peer's memory.
+    Relay,
+}
+
 /// One way to use one NIC, with the facts that are needed of it.
 pub struct Offer {
     pub info: *mut fi::fi_info,
@@ -93,13 +100,17 @@ unsafe impl Sync for Offer {}
 
 impl Offer {
     /// Every reliable endpoint with tagged messages, in libfabric's order of preference.
-    pub fn all(with_gpu_memory: bool) -> Vec<Self> {
+    pub fn all(purpose: Purpose, with_gpu_memory: bool) -> Vec<Self> {
         let (mut list, mut offers) = (null_mut(), Vec::new());
         // SAFETY: `fi_allocinfo` and `fi_getinfo` fill in every attribute pointer, and each list is freed once.
         unsafe {
             let Some(hints) = fi::fi_allocinfo().as_mut() else { return offers };
             hints.caps = u64::from(fi::FI_MSG | fi::FI_TAGGED | fi::FI_RMA | fi::FI_READ | fi::FI_REMOTE_READ)
                 | if with_gpu_memory { fi::FI_HMEM } else { 0 };
+            if purpose == Purpose::Relay {
+                hints.caps |= u64::from(fi::FI_WRITE | fi::FI_REMOTE_WRITE);
+                (*hints.tx_attr).op_flags = fi::FI_DELIVERY_COMPLETE.into();
+            }
             hints.mode = fi::FI_CONTEXT | fi::FI_CONTEXT2;
             (*hints.ep_attr).type_ = fi::fi_ep_type_FI_EP_RDM;
             (*hints.domain_attr).threading = fi::fi_threading_FI_THREAD_DOMAIN;
@@ -193,6 +204,15 @@ fn gpu_holding(address: usize) -> Result<(fi::fi_hmem_iface, c_int)> {
     }
 }
 
+/// What peers may do to a region by its key.
+#[derive(Clone, Copy)]
+pub enum Reach {
+    Nothing,
+    /// As a flush needs.
+    Readable,
+    Writable,
+}
+
 /// Registered memory. Whoever registers it keeps it mapped until this is dropped.
 pub struct Region {
     registration: Owned<fi::fid_mr>,
@@ -211,15 +231,20 @@ pub struct Span {
 }
 
 impl Region {
-    /// `key` is unique in the domain. Only memory that is `readable` can be flushed.
+    /// `key` is unique in the domain.
     pub fn new(
         domain: &Arc<Domain>,
         [start, bytes]: [usize; 2],
         memory: Memory,
         key: u64,
-        readable: bool,
+        reach: Reach,
     ) -> Result<Self> {
-        let access = fi::FI_SEND | fi::FI_RECV | fi::FI_READ | if readable { fi::FI_REMOTE_READ } else { 0 };
+        let remote = match reach {
+            Reach::Nothing => 0,
+            Reach::Readable => fi::FI_REMOTE_READ,
+            Reach::Writable => fi::FI_REMOTE_READ | fi::FI_WRITE | fi::FI_REMOTE_WRITE,
+        };
+        let access = fi::FI_SEND | fi::FI_RECV | fi::FI_READ | remote;
         let mut wanted =
             fi::fi_mr_attr { iov_count: 1, access: access.into(), requested_key: key, ..Default::default() };
         if memory != Memory::Host {

@@ -30,7 +30,10 @@ extern "C" fn at_exit() {
     // A child of a fork has no keeper, and its locks may be held for ever.
     if OWNER.get() == Some(&std::process::id()) {
         *lock(&HAS_ENDED) = true;
-        nics::all().iter().for_each(|nic| lock(&nic.port).linger());
+        for mut port in nics::all().iter().map(|nic| lock(&nic.port)) {
+            port.linger();
+            port.dismiss_porters();
+        }
     }
 }
 

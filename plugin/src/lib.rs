@@ -11,6 +11,10 @@ mod keeper;
 mod log;
 mod nics;
 mod port;
+mod relay;
+#[allow(dead_code)]
+#[path = "../../src/rdma/relay_abi.rs"]
+mod relay_abi;
 mod tuner;
 mod wire;
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use crate::abi::{DMA_BUF, GPU_MEMORY, HOST_MEMORY, MOST_GROUPED, Properties};
 use crate::endpoint::Endpoint;
-use crate::fabric::{Domain, Offer};
+use crate::fabric::{Domain, Offer, Purpose};
 use crate::port::{Port, Terms};
 use crate::{Cause, Result, log};
 
@@ -18,6 +18,10 @@ const EAGER_BYTES: usize = 8192;
 const TIMEOUT_SECONDS: u32 = 4;
 /// One message must take far less than the timeout, since heartbeats wait behind it.
 const MOST_BYTES: usize = 1 << 30;
+/// Two keep one receiver busy. They spin while they send, so each needs CPUs to spare.
+const PORTERS: usize = 2;
+const MOST_PORTERS: usize = 8;
+const CPUS_FOR_PORTERS: usize = 8;
 const UNKNOWN_MEGABITS: i32 = 10_000;
 
 pub struct Nic {
@@ -69,19 +73,22 @@ pub fn pci_path(sys: &Path, name: &str, pci: Option<&str>) -> Option<PathBuf> {
 }
 
 fn find() -> Result<Vec<Nic>> {
-    let offers = Offer::all(false);
+    let offers = Offer::all(Purpose::Nccl, false);
     let preferred = PROVIDERS.into_iter().find(|&name| offers.iter().any(|offer| offer.provider == name));
     let named = offers.first().filter(|_| std::env::var_os("FI_PROVIDER").is_some()).map(|offer| &offer.provider[..]);
     let none = || Cause::System.error("libfabric offers no efa, verbs or tcp endpoint; see FI_PROVIDER and fi_info");
     let provider = preferred.or(named).ok_or_else(none)?.to_owned();
 
     let works = |offer: &Offer| Domain::open(offer).and_then(|domain| Endpoint::<()>::open(&domain, offer)).is_ok();
-    let mut direct = offers_of(&provider, Offer::all(true));
+    let mut direct = offers_of(&provider, Offer::all(Purpose::Nccl, true));
     let best = |plain: Offer| match direct.iter().position(|offer| offer.name == plain.name && works(offer)) {
         Some(index) => direct.swap_remove(index),
         None => plain,
     };
+    let has_cpus = std::thread::available_parallelism().is_ok_and(|cpus| cpus.get() >= CPUS_FOR_PORTERS);
+    let porters = setting("QUALIFY_OFI_SEND_THREADS", if has_cpus { PORTERS } else { 0 })?.min(MOST_PORTERS);
     let terms = Terms {
+        porters: if provider == "tcp" { porters } else { 0 },
         eager_bytes: setting("QUALIFY_OFI_EAGER_BYTES", EAGER_BYTES)?.min(EAGER_BYTES),
         timeout: Duration::from_secs(setting("QUALIFY_OFI_TIMEOUT_SECONDS", TIMEOUT_SECONDS)?.max(1).into()),
     };

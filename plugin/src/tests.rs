@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::fabric::{Memory, Offer};
+use crate::fabric::{Memory, Offer, Purpose, Reach};
 use crate::port::{Buffer, Id, Port, Terms};
 use crate::{Result, nics, tuner};
 
@@ -19,10 +19,14 @@ struct Pair {
 
 impl Pair {
     fn new(provider: &str) -> Self {
+        Self::with_porters(provider, 0)
+    }
+
+    fn with_porters(provider: &str, porters: usize) -> Self {
         let port = |index| {
             let is_wanted = |offer: &Offer| offer.provider == provider && offer.name == "lo" && !offer.is_ipv6;
-            let offer = Offer::all(false).into_iter().find(is_wanted).expect("the provider on loopback");
-            Port::new(offer, index, Terms { eager_bytes: 8192, timeout: Duration::from_secs(4) })
+            let offer = Offer::all(Purpose::Nccl, false).into_iter().find(is_wanted).expect("the provider on loopback");
+            Port::new(offer, index, Terms { eager_bytes: 8192, timeout: Duration::from_secs(4), porters })
         };
         let memory = [(0..BYTES).map(|index| (index % 251) as u8).collect(), vec![0; BYTES]];
         let mut pair = Self { ports: [0, 1].map(port), ends: [0; 2], regions: [0; 2], memory };
@@ -37,7 +41,7 @@ impl Pair {
         self.ports[1].close_listener(handle.listener).unwrap();
         self.regions = [0, 1].map(|side| {
             let place = [self.memory[side].as_mut_ptr() as usize, BYTES];
-            self.ports[side].register_as(self.ends[side], place, Memory::Host, true).unwrap()
+            self.ports[side].register_as(self.ends[side], place, Memory::Host, Reach::Readable).unwrap()
         });
     }
 
@@ -87,6 +91,29 @@ fn a_small_message_goes_at_once_and_a_large_one_waits_for_its_receive() {
         let [sent, received] = [0, 1].map(|side| pair.ports[side].counters());
         assert_eq!((sent.sent_bytes, sent.eager_sends), (received.received_bytes, 1));
     }
+}
+
+#[test]
+fn sends_made_by_threads_keep_their_order_and_outlive_their_sender() {
+    let mut pair = Pair::with_porters("tcp", 2);
+    let sizes = [BYTES, 200_000, 9000, 300_000, 5, BYTES - 1];
+    let requests = sizes.map(|_| pair.post(BYTES));
+    sizes.iter().for_each(|&bytes| _ = pair.send(bytes).unwrap());
+    pair.ports[0].close(pair.ends[0]).unwrap();
+    pair.ports[0].finalize();
+    assert_eq!(requests.map(|request| pair.arrival(request).unwrap()[0]), sizes);
+    assert!(pair.memory[0] == pair.memory[1]);
+}
+
+#[test]
+fn a_thread_lets_go_of_memory_that_is_deregistered() {
+    let mut pair = Pair::with_porters("tcp", 2);
+    pair.post(BYTES);
+    let (end, buffer) = (pair.ends[0], pair.buffer(0, BYTES));
+    // The receiver is not driven from here on, so the thread never gets its connection.
+    let request = pair.until(0, |port| port.send(end, buffer)).unwrap();
+    pair.ports[0].deregister(pair.regions[0]).unwrap();
+    assert!(pair.ports[0].test(request).unwrap_err().message.contains("cancelled"));
 }
 
 #[test]

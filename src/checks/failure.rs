@@ -31,6 +31,12 @@ impl Failure {
         if let Self::Reported(error) = self { Some(error.cause) } else { None }
     }
 
+    /// What [`Error::carrying`] was given.
+    pub fn carried<T: serde::de::DeserializeOwned>(&self) -> Option<T> {
+        let Self::Reported(error) = self else { return None };
+        T::deserialize(error.cargo.as_deref()?).ok()
+    }
+
     /// Says that the work was not finished, and blames nobody yet.
     pub fn notice(&self, during: &str, part: &str) -> Finding {
         Finding::new(Code::NotTested, part, format!("During {during}, {self}."))

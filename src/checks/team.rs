@@ -33,9 +33,9 @@ pub struct Stock<'s> {
 }
 
 impl Stock<'_> {
-    /// The active RDMA ports that verbs can connect, each with whether it is cabled.
+    /// The active RDMA ports, each with whether it is cabled.
     pub fn ports(&self) -> impl Iterator<Item = (&Card, &Port, bool)> {
-        let active = self.inventory.ports().filter(|(card, port)| port.is_active() && !card.is_efa());
+        let active = self.inventory.ports().filter(|(_, port)| port.is_active());
         active.map(|(card, port)| {
             (card, port, !self.uncabled.iter().any(|name| name == "all" || card.has_port_named(port, name)))
         })

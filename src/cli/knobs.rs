@@ -14,7 +14,7 @@ use crate::checks::team::Knobs;
 use crate::gpu::gemm::DataType;
 use crate::gpu::nccl::Collective;
 use crate::gpu::terms::Element;
-use crate::rdma::verbs::Verb;
+use crate::rdma::Verb;
 use crate::run::Request;
 
 const LARGEST_BYTES: u64 = 64 << 30;
@@ -131,6 +131,9 @@ pub struct RdmaOptions {
     /// The time of each of a speed's three samples
     #[arg(long, value_name = "TIME", default_value = "200ms", value_parser = seconds)]
     duration: f64,
+    /// Go through this provider of libfabric, like 'verbs;ofi_rxm' [default: efa for EFA, and no libfabric for the rest]
+    #[arg(long, value_name = "NAME")]
+    provider: Option<String>,
     #[command(flatten)]
     source: Source,
 }
@@ -246,9 +249,16 @@ impl InferenceOptions {
 impl RdmaOptions {
     pub fn job(&self) -> Job<'_> {
         let (verbs, message_bytes) = (or_all(&self.verbs), (self.kib as usize) << 10);
-        let work = rdma::Work { verbs, message_bytes, seconds: self.duration, ports: self.ports.clone() };
+        let work = rdma::Work {
+            verbs,
+            message_bytes,
+            seconds: self.duration,
+            ports: self.ports.clone(),
+            provider: self.provider.clone(),
+        };
         let knobs = Knobs { rdma: Some(work), ..Knobs::default() };
-        Job { id: "net.rdma", source: &self.source, request: self.source.request(), knobs }
+        let request = Request { provider: self.provider.clone(), ..self.source.request() };
+        Job { id: "net.rdma", source: &self.source, request, knobs }
     }
 }
 

@@ -45,6 +45,15 @@ pub fn sha512(bytes: &[u8]) -> String {
     hex::encode(Sha512::digest(bytes))
 }
 
+/// It is never in memory whole.
+pub fn sha512_of_file(path: &std::path::Path) -> std::io::Result<String> {
+    let (mut file, mut digest, mut piece) = (std::fs::File::open(path)?, Sha512::new(), vec![0; 1 << 20]);
+    while let length @ 1.. = std::io::Read::read(&mut file, &mut piece)? {
+        digest.update(&piece[..length]);
+    }
+    Ok(hex::encode(digest.finalize()))
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Section {
     pub bytes: u64,

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Origin;
 use crate::gpu::{Cause, Error, Result};
-use crate::image::{Files, sha512};
+use crate::image::{Files, sha512, sha512_of_file};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Library {
@@ -28,7 +28,7 @@ pub struct Library {
 }
 
 /// The libraries that this one needs. `None` if it is no library.
-pub fn needs(bytes: &[u8]) -> Option<Vec<String>> {
+fn needs(bytes: &[u8]) -> Option<Vec<String>> {
     let parts = ElfBytes::<LittleEndian>::minimal_parse(bytes).ok()?.find_common_data().ok()?;
     let (names, entries) = (parts.dynsyms_strs?, parts.dynamic?.into_iter());
     let needed = entries.filter(|entry| entry.d_tag == elf::abi::DT_NEEDED);
@@ -79,10 +79,15 @@ impl Shelf {
 }
 
 impl Library {
-    pub fn on_node(path: &Path, bytes: &[u8]) -> Self {
+    /// `None` unless it is a library, and `accepts` likes what it needs.
+    #[allow(unsafe_code)]
+    pub fn on_node(path: &Path, accepts: impl Fn(&[String]) -> bool) -> Option<Self> {
+        // SAFETY: as for the loader, which maps it too. Of up to 400 MB, only a few pages are read.
+        let mapped = unsafe { memmap2::Mmap::map(&File::open(path).ok()?) }.ok()?;
+        needs(&mapped).filter(|needs| accepts(needs))?;
         let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
         let (place, paths) = (path.display().to_string(), vec![path.to_owned()]);
-        Self { name, origin: Origin::Node, place, sha512: sha512(bytes), paths }
+        Some(Self { name, origin: Origin::Node, place, sha512: sha512_of_file(path).ok()?, paths })
     }
 
     /// It stays loaded as long as the process lasts.

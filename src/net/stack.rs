@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::library::{Library, Shelf, needs};
+use super::library::{Library, Shelf};
 use crate::image::{self, Payload};
 
 const NCCL_NAMES: [&str; 2] = ["libnccl.so", "librccl.so"];
@@ -65,17 +65,14 @@ fn folders(is_live: bool) -> Vec<PathBuf> {
     folders
 }
 
-fn on_node(folders: &[PathBuf], names: &[&str], accepts: impl Fn(&Path, &[u8]) -> bool) -> Option<Library> {
+fn on_node(folders: &[PathBuf], names: &[&str], accepts: impl Fn(&Path, &[String]) -> bool) -> Option<Library> {
     let mut paths = folders.iter().flat_map(|folder| names.iter().map(|name| folder.join(name)));
-    paths.find_map(|path| {
-        let bytes = std::fs::read(&path).ok().filter(|bytes| needs(bytes).is_some() && accepts(&path, bytes))?;
-        Some(Library::on_node(&path, &bytes))
-    })
+    paths.find_map(|path| Library::on_node(&path, |needs| accepts(&path, needs)))
 }
 
 /// Only a plugin over libfabric can be kept to loopback.
-fn is_over_libfabric(path: &Path, bytes: &[u8]) -> bool {
-    path.to_string_lossy().ends_with("-ofi.so") || needs(bytes).is_some_and(|needs| needs.contains(&LIBFABRIC.into()))
+fn is_over_libfabric(path: &Path, needs: &[String]) -> bool {
+    path.to_string_lossy().ends_with("-ofi.so") || needs.contains(&LIBFABRIC.into())
 }
 
 impl Stack {

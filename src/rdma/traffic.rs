@@ -1,15 +1,15 @@
 //! Streams and round trips over a connection. Both ends call the same function, and none waits without a deadline.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use super::verbs::{Connection, DEPTH, Verb, Window};
-use super::{Error, Result};
+use super::{DEPTH, Error, Result, Verb, Window, Wire};
 
 /// Only so many operations yield a completion.
 const SIGNAL_EVERY: u64 = 16;
 
 pub struct Traffic<'c> {
-    pub connection: &'c Connection,
+    pub connection: &'c dyn Wire,
     /// This end's memory, and the other's.
     pub windows: [Window; 2],
     /// It posts the writes, the reads and the sends.
@@ -22,6 +22,26 @@ pub struct Traffic<'c> {
 struct Progress {
     ended: u64,
     received: u64,
+}
+
+/// Keeps the other end's operations going while this one waits for something else, with none of its own in flight.
+pub fn attending<T>(connection: &dyn Wire, wait: impl FnOnce() -> T) -> Result<T> {
+    if !connection.needs_driving() {
+        return Ok(wait());
+    }
+    let is_over = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        let driver = scope.spawn(|| {
+            while !is_over.load(Ordering::Relaxed) {
+                connection.poll()?;
+                std::thread::yield_now();
+            }
+            Ok(())
+        });
+        let outcome = wait();
+        is_over.store(true, Ordering::Relaxed);
+        driver.join().expect("polling does not panic").map(|()| outcome)
+    })
 }
 
 impl Traffic<'_> {

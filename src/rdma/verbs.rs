@@ -7,12 +7,11 @@ use std::io;
 
 use libloading::Library;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::abi::{self, Completion, Handle, PairState, Piece, Route};
-use super::{Error, Result};
+use super::{Backing, DEPTH, Error, Result, Verb, Window, Wire};
 
-/// The most sends, and the most receives, that are posted at once.
-pub const DEPTH: usize = 128;
 const MOST_READS: u8 = 16;
 /// Seven tries of 4.1 µs × 2^16 each give up on a peer after about 2 s.
 const TIMEOUT_EXPONENT: u8 = 16;
@@ -28,13 +27,6 @@ macro_rules! call {
     };
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
-pub enum Verb {
-    Write = 0,
-    Send = 2,
-    Read = 4,
-}
-
 /// What the other end needs to know to connect.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Address {
@@ -43,14 +35,6 @@ pub struct Address {
     manager_lid: u16,
     gid: [u8; 16],
     mtu: u32,
-}
-
-/// Registered memory. A peer can use its address and its remote key.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Window {
-    pub address: u64,
-    local_key: u32,
-    remote_key: u32,
 }
 
 pub struct Connection {
@@ -201,26 +185,46 @@ impl Connection {
         (0..2 * DEPTH).for_each(|_| _ = self.poll());
         done(status, |cause| Error::Failed(format!("resetting: {cause}")))
     }
+}
 
-    /// As a dma-buf if `descriptor` is one. With `relaxed`, the bytes of a write may land in any order.
-    pub fn register(&self, address: u64, bytes: usize, descriptor: Option<c_int>, relaxed: bool) -> Result<Window> {
+impl Wire for Connection {
+    fn introduction(&self) -> Value {
+        serde_json::json!(self.address)
+    }
+
+    fn meet(&self, peer: &Value) -> Result<()> {
+        self.connect(
+            &Address::deserialize(peer).map_err(|_| Error::Environment("the other end is not of verbs".into()))?,
+        )
+    }
+
+    fn needs_driving(&self) -> bool {
+        false
+    }
+
+    fn register(&self, address: u64, bytes: usize, backing: Backing) -> Result<Window> {
+        let relaxed = backing != Backing::OrderedHost;
         let (library, domain, access) =
             (self.library, self.domain, abi::FULL_ACCESS | if relaxed { abi::RELAXED_ORDERING } else { 0 });
-        let registration = match descriptor {
-            Some(descriptor) => {
+        let registration = match backing {
+            Backing::DmaBuf(descriptor) => {
                 call!(library, ibv_reg_dmabuf_mr(domain => Handle, 0 => u64, bytes => usize, address => u64, descriptor => c_int, access => u32) -> usize)?
             }
-            None => {
+            _ => {
                 call!(library, ibv_reg_mr_iova2(domain => Handle, address => u64, bytes => usize, address => u64, access => u32) -> usize)?
             }
         };
         // SAFETY: the library has just made it.
         let registration = unsafe { &*(made("registering memory", registration)? as *const abi::Registration) };
-        Ok(Window { address, local_key: registration.local_key, remote_key: registration.remote_key })
+        Ok(Window {
+            address,
+            local_key: registration.local_key,
+            remote_address: address,
+            remote_key: registration.remote_key.into(),
+        })
     }
 
-    /// Moves `bytes` between `offsets` of the two windows. If it has an `id`, it yields a completion with that.
-    pub fn post(
+    fn post(
         &self,
         verb: Verb,
         [own, peer]: [Window; 2],
@@ -236,8 +240,8 @@ impl Connection {
             pieces: 1,
             opcode: verb as u32,
             flags: if id.is_some() { abi::SIGNALLED } else { 0 },
-            remote_address: peer.address + offsets[1] as u64,
-            remote_key: peer.remote_key,
+            remote_address: peer.remote_address + offsets[1] as u64,
+            remote_key: peer.remote_key as u32,
             rest: [0; 9],
         };
         // SAFETY: the request is copied before the call returns, and the NIC keeps to the registration.
@@ -246,7 +250,7 @@ impl Connection {
         })
     }
 
-    pub fn post_receive(&self, own: Window, offset: usize, bytes: usize) -> Result<()> {
+    fn post_receive(&self, own: Window, offset: usize, bytes: usize) -> Result<()> {
         let piece = Piece { address: own.address + offset as u64, bytes: bytes as u32, key: own.local_key };
         let work = abi::Receive { id: 0, next: 0, piece: &raw const piece, pieces: 1 };
         // SAFETY: as for a send.
@@ -255,8 +259,7 @@ impl Connection {
         })
     }
 
-    /// The id of the last of our own operations that has ended, if any has, and the number of messages received.
-    pub fn poll(&self) -> Result<(Option<u64>, usize)> {
+    fn poll(&self) -> Result<(Option<u64>, usize)> {
         let (mut entries, mut ended) = ([Completion::default(); 16], (None, 0));
         // SAFETY: there is room for that many.
         let count = unsafe { (self.context.poll)(self.queue, entries.len() as c_int, entries.as_mut_ptr()) };

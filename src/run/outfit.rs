@@ -35,7 +35,7 @@ impl Site {
             stack.find_verbs(payload, inventory.ports().filter_map(|(card, _)| card.driver.as_deref()))?;
         }
         let for_rdma = !provider.starts_with("tcp");
-        if uses(Uses::OwnPlugin) {
+        if uses(Uses::OwnPlugin) || uses(Uses::Verbs) && (for_rdma || request.provider.is_some()) {
             stack.find_plugin(payload, root.is_live(), true, for_rdma)?;
             stack.own_plugin = stack.plugin.take();
         }

@@ -25,7 +25,7 @@ use crate::checks::detect::{self, Sighting, Survey};
 use crate::checks::failure::Failure;
 use crate::checks::team::{Crewing, Lineup};
 use crate::checks::{Check, GPU_BURN, Judgement, Phase, Subject, health};
-use crate::image::sha512;
+use crate::image::sha512_of_file;
 use crate::net::Library;
 use crate::report::keys::{Signer, fingerprint};
 use crate::report::{Code, Finding, NODE, Named, Run};
@@ -306,10 +306,8 @@ fn begin<'s>(request: &Request, site: &Site, out: Option<&Path>, signer: &'s Sig
 /// Records what the survey found, and judges it.
 fn record_survey(log: &mut Log, request: &Request, site: &Site, survey: Option<&Survey>, planned_seconds: f64) {
     let parts = parts::all(site, survey);
-    let digest = |path: &PathBuf| Named {
-        name: path.display().to_string(),
-        sha512: std::fs::read(path).map(|bytes| sha512(&bytes)).unwrap_or_default(),
-    };
+    let digest =
+        |path: &PathBuf| Named { name: path.display().to_string(), sha512: sha512_of_file(path).unwrap_or_default() };
     let named = |library: &Library| Named { name: library.place.clone(), sha512: library.sha512.clone() };
     log.recorder.record(Entry::Survey {
         parts,

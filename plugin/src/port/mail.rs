@@ -11,8 +11,9 @@ use std::time::{Duration, Instant};
 use bytemuck::Zeroable;
 
 use super::Work;
+use super::porters::Porters;
 use crate::endpoint::{Address, Endpoint, Operation};
-use crate::fabric::{Domain, Memory, Offer, Region, Span};
+use crate::fabric::{Domain, Memory, Offer, Reach, Region, Span};
 use crate::wire::{Control, MAGIC, Name, kind};
 use crate::{Cause, Error, Result};
 
@@ -25,6 +26,7 @@ const SINK_SLOTS: usize = 80;
 const HEARTBEATS_IN_TIMEOUT: u32 = 8;
 
 pub struct Peer {
+    pub name: Name,
     pub address: Address,
     pub label: Arc<str>,
     /// Only a peer with connections is watched.
@@ -40,6 +42,8 @@ pub struct Peer {
 
 /// The fields are in the order in which they must be closed.
 pub struct Line {
+    /// Started for the first large send.
+    pub porters: Option<Porters>,
     pub endpoint: Endpoint<Work>,
     region: Region,
     slots: Box<[UnsafeCell<Control>]>,
@@ -57,11 +61,13 @@ pub struct Line {
 impl Line {
     pub fn open(domain: &Arc<Domain>, offer: &Offer, key: u64) -> Result<Self> {
         let slots: Box<[_]> = (0..SLOTS_IN + SLOTS_OUT + SINK_SLOTS).map(|_| Control::zeroed().into()).collect();
-        let region = Region::new(domain, [slots.as_ptr() as usize, size_of_val(&*slots)], Memory::Host, key, false)?;
+        let region =
+            Region::new(domain, [slots.as_ptr() as usize, size_of_val(&*slots)], Memory::Host, key, Reach::Nothing)?;
         let endpoint = Endpoint::open(domain, offer)?;
         let mut line = Self {
             id: RandomState::new().hash_one((std::process::id(), key)),
             name: endpoint.name()?,
+            porters: None,
             endpoint,
             region,
             slots,
@@ -73,6 +79,16 @@ impl Line {
             since_heartbeat: Duration::ZERO,
         };
         line.dispatch().map(|_| line)
+    }
+
+    /// Adds the operations that have ended to `ended`.
+    pub fn poll(&mut self, ended: &mut Vec<(Work, Result<usize>)>) -> Result<()> {
+        self.porters.iter_mut().try_for_each(|porters| porters.collect(ended))?;
+        self.endpoint.poll(ended)
+    }
+
+    pub fn pending(&self) -> impl Iterator<Item = &Work> {
+        self.endpoint.pending().chain(self.porters.iter().flat_map(|porters| porters.pending.values()))
     }
 
     fn span(&self, slot: usize, count: usize) -> Result<Span> {
@@ -93,6 +109,7 @@ impl Line {
                 let address = self.endpoint.resolve(name).map_err(|error| error.within(&label))?;
                 let (silence, outbox) = Default::default();
                 new.insert(Peer {
+                    name: *name,
                     address,
                     label,
                     connections: 0,

@@ -2,6 +2,7 @@
 
 mod connections;
 mod mail;
+mod porters;
 mod transfers;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -35,6 +36,8 @@ pub struct Terms {
     pub eager_bytes: usize,
     /// A peer that has been silent this long is dead.
     pub timeout: Duration,
+    /// The threads that make large sends. Only tcp can have any.
+    pub porters: usize,
 }
 
 /// What an operation on the endpoint is for.
@@ -147,7 +150,7 @@ impl Port {
     /// Drives the provider, which with manual progress does nothing otherwise, and acts on all that has ended.
     fn progress(&mut self) {
         let (Some(line), mut ended) = (&mut self.line, Vec::new()) else { return };
-        if let Err(error) = line.endpoint.poll(&mut ended) {
+        if let Err(error) = line.poll(&mut ended) {
             return self.break_line(error);
         }
         for (work, outcome) in ended {
@@ -193,7 +196,7 @@ impl Port {
     /// Makes sure that the provider has let go of these operations' memory.
     fn reclaim(&mut self, which: impl Fn(&Work) -> bool) {
         self.line.iter_mut().for_each(|line| line.endpoint.cancel(&which));
-        let is_free = |port: &mut Self| !port.line.iter().flat_map(|line| line.endpoint.pending()).any(&which);
+        let is_free = |port: &mut Self| !port.line.iter().flat_map(Line::pending).any(&which);
         if !self.wait(RECLAIM_TIME, is_free) {
             self.break_line(Cause::System.error("the endpoint was closed, to end an operation that was cancelled"));
         }
@@ -213,6 +216,11 @@ impl Port {
     /// can lose it.
     pub fn linger(&mut self) {
         self.wait(RECLAIM_TIME, |port| port.connections.values().all(|connection| !connection.is_closing));
+    }
+
+    /// No thread may be inside libfabric when the process unloads it.
+    pub fn dismiss_porters(&mut self) {
+        self.line.iter_mut().for_each(|line| line.porters = None);
     }
 
     /// Frees everything.

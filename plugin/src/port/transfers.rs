@@ -1,10 +1,11 @@
 //! Moving data. A small message is sent at once, and the provider keeps it until its receive is posted. A large one
 //! waits for a credit, which says that the receive is there, so that it never holds up the messages behind it.
 
+use super::porters::{self, Parcel, Porters};
 use super::{Id, Port, Work, unknown};
 use crate::abi::MOST_GROUPED;
 use crate::endpoint::Operation;
-use crate::fabric::{Memory, Region, Span};
+use crate::fabric::{Memory, Reach, Region, Span};
 use crate::wire::{self, Control, Credit, kind};
 use crate::{Cause, Error, Result};
 
@@ -51,17 +52,22 @@ pub struct Request {
 
 impl Port {
     pub fn register(&mut self, connection: Id, place: [usize; 2], memory: Memory) -> Result<Id> {
-        self.register_as(connection, place, memory, memory != Memory::Host)
+        self.register_as(
+            connection,
+            place,
+            memory,
+            if memory == Memory::Host { Reach::Nothing } else { Reach::Readable },
+        )
     }
 
-    pub fn register_as(&mut self, connection: Id, place: [usize; 2], memory: Memory, readable: bool) -> Result<Id> {
+    pub fn register_as(&mut self, connection: Id, place: [usize; 2], memory: Memory, reach: Reach) -> Result<Id> {
         let id = self.new_id();
         let domain =
             self.connections.get(&connection).and(self.domain.as_ref()).ok_or_else(|| unknown("connection"))?;
         if memory != Memory::Host && !self.offer.has_gpu_memory {
             return Err(Cause::Argument.error("it cannot reach GPU memory, which must be staged through the host"));
         }
-        self.regions.insert(id, (connection, Region::new(domain, place, memory, id, readable)?));
+        self.regions.insert(id, (connection, Region::new(domain, place, memory, id, reach)?));
         Ok(id)
     }
 
@@ -94,6 +100,7 @@ impl Port {
         let (request, region) = (self.new_id(), self.region(&buffer)?);
         let span = region.span(buffer.start, buffer.bytes)?;
         let is_tiny = !region.is_on_gpu && buffer.bytes <= self.offer.inject_bytes;
+        let is_parcel = !region.is_on_gpu && self.terms.porters > 0 && buffer.bytes >= porters::LEAST_BYTES;
         let is_open = |connection: &&mut super::Connection| connection.is_sender && !connection.is_closing;
         let connection = self.connections.get_mut(&id).filter(is_open).ok_or_else(|| unknown("connection"))?;
         connection.check(1)?;
@@ -108,9 +115,16 @@ impl Port {
         }
         let (to, tag) = (peer.address, wire::tag(remote, buffer.tag, lane.sent));
         let work = Work::Data { connection: id, region: buffer.region, request, index: 0, is_receive: false };
-        let posted = match is_tiny {
-            true => line.endpoint.inject(span, to, tag),
-            false => line.endpoint.post(Operation::TaggedSend { to, tag }, span, work),
+        let posted = if is_tiny {
+            line.endpoint.inject(span, to, tag)
+        } else if is_parcel {
+            let start = || Porters::start(&self.offer, self.terms.porters, self.terms.timeout);
+            let parcel = Parcel { request, to: peer.name, tag, start: buffer.start, bytes: buffer.bytes };
+            let porters = line.porters.take().map_or_else(start, Ok)?;
+            line.porters.insert(porters).hand(parcel, work);
+            Ok(true)
+        } else {
+            line.endpoint.post(Operation::TaggedSend { to, tag }, span, work)
         };
         if !posted.map_err(|error| error.within(&connection.label))? {
             return Ok(None);

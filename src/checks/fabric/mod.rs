@@ -31,8 +31,8 @@ pub const CHECK: Check = Check {
 
 /// Both directions at 400 Gb/s, and a meeting.
 pub const ROUND_SECONDS: f64 = 0.2;
-/// As in `net.rdma`. Speeds over TCP depend on how busy the hosts are.
-const RDMA_SHARES: [f32; 2] = [0.75, 0.55];
+const RDMA_SHARE: f32 = super::rdma::LIKE_SIBLINGS as f32;
+/// Speeds over TCP depend on how busy the hosts are.
 const TCP_SHARE: f32 = 0.1;
 
 #[derive(Serialize, Deserialize)]
@@ -68,15 +68,16 @@ fn rounds(plan: &Plan) -> usize {
 
 fn form(stock: &Stock) -> Lineup {
     let (mut lineup, Some(plan)) = (Lineup::default(), &stock.settings.knobs.fabric) else { return Lineup::default() };
-    let ports = stock.ports().filter(|&(.., is_cabled)| is_cabled);
+    let ports = stock.ports().filter(|(card, ..)| !card.is_efa()).filter(|&(.., is_cabled)| is_cabled);
     let rails = Vec::from_iter(ports.map(|(card, port, _)| {
-        let floor = RDMA_SHARES[1] * super::rdma::limit(stock.inventory, card, port).unwrap_or(0.0) as f32;
-        Rail { name: port.name.clone(), least_share: if floor > 0.0 { RDMA_SHARES[0] } else { TCP_SHARE }, floor }
+        let floor =
+            (super::rdma::LEAST_SHARE_OF_LIMIT * super::rdma::limit(stock.inventory, card, port).unwrap_or(0.0)) as f32;
+        Rail { name: port.name.clone(), least_share: if floor > 0.0 { RDMA_SHARE } else { TCP_SHARE }, floor }
     }));
     let carrier = match (&stock.stack.verbs, &stock.stack.own_plugin) {
         (Some(verbs), _) if !rails.is_empty() => Carrier::Verbs(verbs.clone(), rails),
         (_, Some(plugin)) => {
-            let share = if stock.provider == "tcp" { TCP_SHARE } else { RDMA_SHARES[0] };
+            let share = if stock.provider == "tcp" { TCP_SHARE } else { RDMA_SHARE };
             Carrier::Plugin(plugin.clone(), stock.provider.into(), share)
         }
         _ => {

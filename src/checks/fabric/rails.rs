@@ -9,8 +9,8 @@ use crate::fabric::diagnosis::Outcome;
 use crate::net::channel::{self, Channel, Letter};
 use crate::net::plugin::{Plugin, Trouble};
 use crate::rdma::traffic::Traffic;
-use crate::rdma::verbs::{Address, Connection, Verb, Window};
-use crate::rdma::{self, Error};
+use crate::rdma::verbs::{Address, Connection};
+use crate::rdma::{self, Backing, Error, Verb, Window, Wire};
 
 const MESSAGE_BYTES: usize = 512 << 10;
 const SLOTS: usize = 8;
@@ -54,7 +54,7 @@ pub struct VerbsEnd {
 impl VerbsEnd {
     pub fn open(library: &'static libloading::Library, port: &str) -> rdma::Result<Self> {
         let (connection, words) = (Connection::open(library, port)?, host_words(SLOTS * MESSAGE_BYTES)?);
-        let window = connection.register(words.as_ptr() as u64, size_of_val(words), None, true)?;
+        let window = connection.register(words.as_ptr() as u64, size_of_val(words), Backing::Host)?;
         Ok(Self { connection, words, window })
     }
 

@@ -271,15 +271,14 @@ fn blame(fall: &Fall) -> Judgement {
         Failure::Hung { .. } => role.found(Code::PluginHung, fall.failure),
         Failure::Died { signal: 9, .. } | Failure::NotStarted(_) => role.found(Code::CouldNotRun, fall.failure),
         Failure::Died { .. } | Failure::Exited { .. } => role.found(Code::PluginCrashed, fall.failure),
-        Failure::Reported(error) => match serde_json::from_str(&error.message) {
-            Ok(Trouble::Unusable(cause)) => role.found(Code::PluginUnusable, cause),
-            Ok(Trouble::Refused(cause) | Trouble::Misled(cause)) => role.found(Code::PluginError, cause),
-            Ok(Trouble::Stalled(cause)) => role.found(Code::PluginHung, cause),
-            Ok(Trouble::Corrupt(cause)) => role.found(Code::PluginCorrupts, cause),
-            Ok(Trouble::Leak(cause)) => role.found(Code::PluginLeaks, cause),
-            Err(_) => fall.failure.judge(CHECK.id, &role.part(), false),
+        other => match other.carried() {
+            Some(Trouble::Unusable(cause)) => role.found(Code::PluginUnusable, cause),
+            Some(Trouble::Refused(cause) | Trouble::Misled(cause)) => role.found(Code::PluginError, cause),
+            Some(Trouble::Stalled(cause)) => role.found(Code::PluginHung, cause),
+            Some(Trouble::Corrupt(cause)) => role.found(Code::PluginCorrupts, cause),
+            Some(Trouble::Leak(cause)) => role.found(Code::PluginLeaks, cause),
+            None => other.judge(CHECK.id, &role.part(), false),
         },
-        other => other.judge(CHECK.id, &role.part(), false),
     })
 }
 

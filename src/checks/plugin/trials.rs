@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::{Observation, Role, Trial, speeds};
 use crate::checks::{Context, Settings};
-use crate::gpu::{self, Cause, Place};
+use crate::gpu::{self, Place};
 use crate::net::abi::{DMA_BUF, GPU_MEMORY, HANDLE_BYTES};
 use crate::net::channel::{Channel, Letter, Memory, Patience};
 use crate::net::footprint::Footprint;
@@ -282,8 +282,7 @@ fn try_plugin(settings: &Settings, context: &Context, role: &Role) -> Result<()>
     }
 }
 
-/// A trouble ends the worker, so that its peer is stopped. It travels as the message of the error.
+/// A trouble ends the worker, so that its peer is stopped.
 pub fn measure(settings: &Settings, context: &Context) -> gpu::Result<()> {
-    let failed = |trouble| gpu::Error::new(Cause::Environment, serde_json::to_string(&trouble).unwrap_or_default());
-    try_plugin(settings, context, &context.role()?).map_err(failed)
+    try_plugin(settings, context, &context.role()?).map_err(gpu::Error::carrying)
 }

@@ -4,17 +4,16 @@ use serde::Deserialize;
 
 use super::{CHECK, End, Reading, Role, rate_name, verb_name};
 use crate::checks::Judgement;
-use crate::checks::failure::Failure;
 use crate::checks::team::Fall;
 use crate::rdma::Error;
-use crate::rdma::verbs::Verb;
+use crate::rdma::Verb;
 use crate::report::{Code, Finding, Keep, Metric, NODE};
 
 pub const CROSSED: &str = "crossed_wire";
 /// A healthy port reaches 0.75 to 0.95 of its limit, and one of half the width or speed less than 0.5.
-const LEAST_SHARE_OF_LIMIT: f64 = 0.55;
+pub const LEAST_SHARE_OF_LIMIT: f64 = 0.55;
 /// Ports sit at different distances from host memory.
-const LIKE_SIBLINGS: f64 = 0.75;
+pub const LIKE_SIBLINGS: f64 = 0.75;
 
 fn is_loopback(ends: &[End; 2]) -> bool {
     ends[0].part == ends[1].part
@@ -60,12 +59,10 @@ pub fn blame(fall: &Fall) -> Judgement {
         true => (ends[0].part.as_str(), format!("In loopback on {}", ends[0].name)),
         false => (NODE, format!("From {} to {}", ends[0].part, ends[1].part)),
     };
-    let error =
-        if let Failure::Reported(error) = fall.failure { serde_json::from_str(&error.message).ok() } else { None };
     let found = |code, cause: String| {
         Finding::new(code, part, format!("{path}: {}.", cause.trim_end_matches('.'))).about(&path).into()
     };
-    match error {
+    match fall.failure.carried() {
         Some(Error::Environment(cause)) => found(Code::CouldNotRun, cause),
         Some(Error::Corrupt(cause)) => found(Code::NicCorrupts, cause),
         Some(Error::Unreachable(cause) | Error::Failed(cause)) if is_loopback(&ends) => found(Code::NicError, cause),

@@ -5,17 +5,18 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use memmap2::MmapMut;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
-use super::{Direction, Reading, Role, SAMPLES};
+use super::{Direction, Means, Reading, Role, SAMPLES};
 use crate::checks::answers::describe_integrity;
 use crate::checks::{Context, Settings};
 use crate::gpu::abi::{Pattern, random};
 use crate::gpu::memory::{Region, Sweeper};
 use crate::gpu::timing::Rate;
-use crate::gpu::{self, Cause, Device, Place};
-use crate::rdma::traffic::Traffic;
-use crate::rdma::verbs::{Connection, Verb, Window};
-use crate::rdma::{Error, Result};
+use crate::gpu::{self, Device, Place};
+use crate::rdma::traffic::{Traffic, attending};
+use crate::rdma::{Backing, Error, Result, Verb, Window, Wire, relay, verbs};
 use crate::stats::median;
 
 /// The memory that a stream goes round in: within the usual limit on locked memory, and a GPU's whole pages.
@@ -82,14 +83,14 @@ impl Memory<'_> {
 }
 
 /// Returns the memory, its window, and the way in which the NIC reaches it.
-fn on_gpu<'d>(device: &'d dyn Device, connection: &Connection, bytes: usize) -> Result<(Memory<'d>, Window, String)> {
+fn on_gpu<'d>(device: &'d dyn Device, connection: &dyn Wire, bytes: usize) -> Result<(Memory<'d>, Window, String)> {
     let region = Box::leak(Box::new(device.buffer(bytes as u64, Place::Device)?)).region();
     let exported = device.export_dma_buf(region.address, region.bytes);
-    let as_dma_buf =
-        exported.and_then(|exported| connection.register(region.address, bytes, Some(exported.as_raw_fd()), true).ok());
+    let as_dma_buf = exported
+        .and_then(|exported| connection.register(region.address, bytes, Backing::DmaBuf(exported.as_raw_fd())).ok());
     let (window, way) = match as_dma_buf {
         Some(window) => (window, "dma-buf"),
-        None => (connection.register(region.address, bytes, None, true)?, "peermem"),
+        None => (connection.register(region.address, bytes, Backing::Gpu)?, "peermem"),
     };
     Ok((Memory::Gpu(device, Sweeper::new(device)?.into(), region), window, way.into()))
 }
@@ -97,14 +98,18 @@ fn on_gpu<'d>(device: &'d dyn Device, connection: &Connection, bytes: usize) -> 
 struct Side<'s> {
     context: &'s Context<'s>,
     role: &'s Role,
-    connection: &'s Connection,
+    connection: &'s dyn Wire,
     seed: u64,
     plants: bool,
 }
 
 impl Side<'_> {
+    fn exchange<T: Serialize + DeserializeOwned>(&self, own: &T) -> Result<Vec<T>> {
+        Ok(attending(self.connection, || self.context.exchange(own))??)
+    }
+
     fn traffic(&self, own: Window) -> Result<Traffic<'_>> {
-        let windows = [own, self.context.exchange(&own)?[1 - self.context.rank]];
+        let windows = [own, self.exchange(&own)?[1 - self.context.rank]];
         let patience = Duration::from_secs_f64(self.role.patience_seconds);
         Ok(Traffic { connection: self.connection, windows, is_active: self.context.rank == 0, patience })
     }
@@ -133,7 +138,7 @@ impl Side<'_> {
                 memory.fill(seed ^ u64::from(self.plants) << 3)?;
             }
             let seconds = self.traffic(*window)?.stream(verb, work.message_bytes, slots, count)?;
-            let seconds = self.context.exchange(&seconds)?[0].max(1e-9);
+            let seconds = self.exchange(&seconds)?[0].max(1e-9);
             if !is_source {
                 memory.verify(seed, slots * work.message_bytes)?;
             }
@@ -151,7 +156,7 @@ impl Side<'_> {
         landed.iter().for_each(|place| place.store(0, Ordering::Relaxed));
         let times =
             self.traffic(window)?.round_trips(verb, ROUND_TRIPS, |index| landed[index].load(Ordering::Acquire) != 0)?;
-        self.context.link.barrier()?;
+        self.exchange(&())?;
         if verb != Verb::Read || self.context.rank == 0 {
             verify_words(landed, word)?;
         }
@@ -161,19 +166,26 @@ impl Side<'_> {
 
 fn exercise(settings: &Settings, context: &Context, role: &Role) -> Result<()> {
     let end = &role.ends[context.rank];
-    let connection = &Connection::open(role.verbs.load()?, &end.name)?;
-    let bytes = WINDOW_BYTES.max(role.work.message_bytes.next_multiple_of(2 << 20));
+    // libfabric looks for a GPU's runtime when it starts.
     let device = end.has_gpu.then(context.open).transpose()?;
+    let connection: &dyn Wire = match &role.means {
+        Means::Verbs(library) => &verbs::Connection::open(library.load()?, &end.name)?,
+        Means::Libfabric(plugin, provider) => {
+            let patience = Duration::from_secs_f64(role.patience_seconds);
+            &relay::Connection::open(plugin.load()?, provider, &end.name, patience)?
+        }
+    };
+    let bytes = WINDOW_BYTES.max(role.work.message_bytes.next_multiple_of(2 << 20));
     let (words, few) = (host_words(bytes)?, host_words(4096)?);
-    let mut memories = vec![(Memory::Host(words), connection.register(words.as_ptr() as u64, bytes, None, true)?)];
-    let ordered = connection.register(few.as_ptr() as u64, 4096, None, false)?;
+    let mut memories = vec![(Memory::Host(words), connection.register(words.as_ptr() as u64, bytes, Backing::Host)?)];
+    let ordered = connection.register(few.as_ptr() as u64, 4096, Backing::OrderedHost)?;
     let way = device.as_deref().map(|device| {
         let (memory, window, way) = on_gpu(device, connection, bytes).map_err(|cause| cause.to_string())?;
         memories.push((memory, window));
         Ok(way)
     });
-    let both = context.exchange(&(connection.address.clone(), way))?;
-    connection.connect(&both[1 - context.rank].0)?;
+    let both = context.exchange(&(connection.introduction(), way))?;
+    connection.meet(&both[1 - context.rank].0)?;
 
     let mut reading =
         Reading { ends: role.ends.clone(), gpu_memory: [0, 1].map(|rank| both[rank].1.clone()), ..Reading::default() };
@@ -187,12 +199,11 @@ fn exercise(settings: &Settings, context: &Context, role: &Role) -> Result<()> {
         }
     }
     // The last check is the passive end's.
-    context.link.barrier()?;
+    side.exchange(&())?;
     if context.rank == 0 { Ok(context.report(&reading)?) } else { Ok(()) }
 }
 
-/// An error ends the worker, so that the other end is stopped. It travels as the message.
+/// An error ends the worker, so that the other end is stopped.
 pub fn measure(settings: &Settings, context: &Context) -> gpu::Result<()> {
-    let failed = |error| gpu::Error::new(Cause::Environment, serde_json::to_string(&error).unwrap_or_default());
-    exercise(settings, context, &context.role()?).map_err(failed)
+    exercise(settings, context, &context.role()?).map_err(gpu::Error::carrying)
 }

@@ -3,14 +3,17 @@
 mod judge;
 pub(super) mod measure;
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 
+pub use self::judge::{LEAST_SHARE_OF_LIMIT, LIKE_SIBLINGS};
 use super::team::{self, Crewing, Lineup, Member, Stock, Team, Uses};
 use super::{Check, Needs, Settings};
 use crate::gpu::timing::Rate;
 use crate::net::Library;
 use crate::node::{Card, Inventory, Port};
-use crate::rdma::verbs::Verb;
+use crate::rdma::Verb;
 use crate::report::{Code, NODE};
 
 pub const CHECK: Check = Check {
@@ -79,6 +82,8 @@ pub struct Work {
     pub seconds: f64,
     /// The names of the ports, or none for all.
     pub ports: Vec<String>,
+    /// Every port goes through this provider of libfabric, as EFA's always do through theirs.
+    pub provider: Option<String>,
 }
 
 impl Work {
@@ -88,6 +93,7 @@ impl Work {
             message_bytes: 1 << 20,
             seconds: settings.seconds(0.01, 0.05),
             ports: Vec::new(),
+            provider: None,
         };
         settings.knobs.rdma.clone().unwrap_or(usual)
     }
@@ -108,10 +114,17 @@ struct End {
 }
 
 #[derive(Serialize, Deserialize)]
+enum Means {
+    Verbs(Library),
+    /// Our plugin, and the provider.
+    Libfabric(Library, String),
+}
+
+#[derive(Serialize, Deserialize)]
 struct Role {
     /// The first is active. In loopback they are the same.
     ends: [End; 2],
-    verbs: Library,
+    means: Means,
     work: Work,
     patience_seconds: f64,
 }
@@ -134,8 +147,12 @@ struct Entrant<'i> {
     is_cabled: bool,
 }
 
-/// The lower of the port's rate and its PCIe link's, in GB/s. A NIC that is made of software has none.
+/// The lower of the port's rate and its PCIe link's, in GB/s. A NIC that is made of software has none. Nor has a
+/// lone EFA, which is the mark of an instance whose allowance may be far below the port's rate.
 pub fn limit(inventory: &Inventory, card: &Card, port: &Port) -> Option<f64> {
+    if card.is_efa() && inventory.ports().filter(|(card, _)| card.is_efa()).count() == 1 {
+        return None;
+    }
     let pcie = inventory.working_link(card).map_or(f64::MAX, |link| link.gigabytes_per_second());
     card.pci.and(port.gigabits).map(|gigabits| pcie.min(gigabits / 8.0))
 }
@@ -185,32 +202,41 @@ fn neighbours(entrants: &[Entrant]) -> Vec<[usize; 2]> {
     pairs
 }
 
+/// How traffic is sent through a card, or what the node lacks for that.
+fn means(stock: &Stock, work: &Work, card: &Card) -> Result<(Means, String), &'static str> {
+    let Some(provider) = work.provider.as_deref().or(card.is_efa().then_some("efa")) else {
+        let verbs = stock.stack.verbs.as_ref().ok_or("libibverbs is not on the node, and this build carries none")?;
+        return Ok((Means::Verbs(verbs.clone()), format!("the libibverbs from {}", verbs.place)));
+    };
+    let both = stock.stack.own_plugin.as_ref().zip(stock.stack.libfabric.as_ref());
+    let (plugin, libfabric) = both.ok_or("It takes our plugin and libfabric, which this build does not carry")?;
+    let words = format!("the provider {provider} of the libfabric from {}", libfabric.place);
+    Ok((Means::Libfabric(plugin.clone(), provider.into()), words))
+}
+
 fn form(stock: &Stock) -> Lineup {
-    let (mut lineup, inventory, work) = (Lineup::default(), stock.inventory, Work::of(stock.settings));
+    let (mut lineup, work) = (Lineup::default(), Work::of(stock.settings));
     let is_wanted = |card: &Card, port: &Port| {
         work.ports.is_empty() || work.ports.iter().any(|name| card.has_port_named(port, name))
     };
-    for (card, port) in inventory.ports().filter(|(card, port)| card.is_efa() && is_wanted(card, port)) {
-        let message = "EFA has no reliable connections in verbs. Only the sends of net.plugin went through this port.";
-        lineup.known.find(Code::Untested, &card.port_part(port), message);
-    }
-    let entrants =
+    let mut entrants =
         Vec::from_iter(stock.ports().filter(|(card, port, _)| is_wanted(card, port)).map(|port| entrant(stock, port)));
-    let (Some(verbs), false) = (&stock.stack.verbs, entrants.is_empty()) else {
-        match stock.is_live {
-            _ if entrants.is_empty() => {}
-            true => lineup.known.find(
-                Code::CouldNotRun,
-                NODE,
-                "libibverbs is not on the node, and this build carries none; the image does.",
-            ),
-            false => {
-                lineup.known.find(Code::Untested, NODE, "No traffic can go through ports that are read from --root.")
-            }
-        }
+    if !stock.is_live && !entrants.is_empty() {
+        lineup.known.find(Code::Untested, NODE, "No traffic can go through ports that are read from --root.");
         return lineup;
-    };
-    lineup.known.find(Code::Software, NODE, format!("The traffic went through the libibverbs from {}.", verbs.place));
+    }
+    let mut notes = BTreeSet::new();
+    entrants.retain(|entrant| {
+        let means = means(stock, &work, entrant.card).map(|(_, words)| words);
+        notes.insert(means.clone());
+        means.is_ok()
+    });
+    for note in notes {
+        match note {
+            Ok(words) => lineup.known.find(Code::Software, NODE, format!("The traffic went through {words}.")),
+            Err(lack) => lineup.known.find(Code::CouldNotRun, NODE, format!("{lack}; the image does.")),
+        }
+    }
     let pairs = neighbours(&entrants);
     for (_, alone) in entrants.iter().enumerate().filter(|(index, _)| !pairs.concat().contains(index)) {
         lineup.known.metric(&alone.end.part, judge::CROSSED, 0.0, "", crate::report::Keep::Highest);
@@ -221,8 +247,8 @@ fn form(stock: &Stock) -> Lineup {
         let ends = pair.map(|index| entrants[index].end.clone());
         let samples = work.verbs.len() * SAMPLES * if ends[0].has_gpu { Direction::ALL.len() } else { 1 };
         let seconds = START_SECONDS + samples as f64 * (work.seconds + CHECKING_SECONDS);
-        let role =
-            Role { ends, verbs: verbs.clone(), work: work.clone(), patience_seconds: stock.patience_seconds / 4.0 };
+        let Ok((means, _)) = means(stock, &work, entrants[pair[0]].card) else { continue };
+        let role = Role { ends, means, work: work.clone(), patience_seconds: stock.patience_seconds / 4.0 };
         let members = pair.map(|index| entrants[index].member.clone()).into();
         lineup.teams.push(Team { seconds, members, role: team::role(&role), is_vital: false });
     }

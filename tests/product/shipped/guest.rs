@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::node::{IMAGE, Node};
 use crate::outcome::{Report, run, value_of};
 
-const MODULES: &str = "crc32_generic crc32c_generic veth bridge rdma_rxe ib_uverbs virtio_pci virtio_blk ext4";
+const MODULES: &str = "crc32_generic crc32c_generic veth bridge rdma_rxe ib_uverbs rdma_ucm virtio_pci virtio_blk ext4";
 const UNIT: &str = include_str!("../../../packaging/qualify-burn-in.service");
 
 /// Makes ports rxe0 to rxe3, or as many as `PORTS` lists, each cabled to one switch.
@@ -104,6 +104,7 @@ fn verbs_traffic_goes_through_real_ports_and_each_fault_is_named() {
         printf 'format = 1\nrequired_ports = ["rxe0", "rxe1", "rxe2", "rxe3"]\nsizes.time_scale = 0.001' > ports.toml
         check() { name=$1; shift; qualify --suite quick --only node.ports,net.rdma --out /tmp/$name "$@" 2>&1 | cat; cat /tmp/$name/*/report.json | show $name; }
         LD_LIBRARY_PATH=/stand-in qualify bench rdma --port rxe0 --duration 1ms --json | show GPU
+        qualify bench rdma --port rxe0 --provider 'verbs;ofi_rxd' --duration 1ms --json | show LIBFABRIC
         printf '10.0.0.1[0-1]' > hosts; echo a token that is long enough > token
         for n in 0 1; do
           unshare -u sh -c "hostname 10.0.0.1$n; qualify fabric --hosts hosts --token-file token --interface nic$n --uncabled rxe2,rxe3 \
@@ -128,6 +129,13 @@ fn verbs_traffic_goes_through_real_ports_and_each_fault_is_named() {
         with_gpu.to_string().contains("did not cross the wire") && with_gpu.to_string().contains("through peermem"),
         "{with_gpu}"
     );
+
+    // EFA's way. No guest has an EFA, but this provider too is reliable over datagrams.
+    let through_libfabric = shown(&console, "LIBFABRIC");
+    for name in ["write", "read", "send"].map(|verb| format!("loopback_{verb}_cpu_to_cpu")) {
+        assert!(value_of(&through_libfabric, &name) > 0.0, "{through_libfabric}");
+    }
+    assert!(through_libfabric.to_string().contains("ofi_rxd of the libfabric"), "{through_libfabric}");
 
     // Both nodes have the same ports here, so each rail is a loopback.
     assert_eq!(report("FABRIC").blames(), [""; 0], "{console}");
