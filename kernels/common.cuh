@@ -6,6 +6,12 @@
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 
+#ifdef __AMDGCN__
+#include "platform/hip.cuh"
+#else
+#include "platform/cuda.cuh"
+#endif
+
 // The SplitMix64 output function. src/gpu/abi.rs repeats it to make the same inputs.
 __host__ DEVICE constexpr u64 mix(u64 x) {
     x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9ull;
@@ -15,23 +21,12 @@ __host__ DEVICE constexpr u64 mix(u64 x) {
 
 constexpr u64 kGoldenRatio = 0x9e3779b97f4a7c15ull;
 
-DEVICE u32 sm_id() {
-    u32 id;
-    asm volatile("mov.u32 %0, %%smid;" : "=r"(id));
-    return id;
-}
-
 DEVICE u32 lane_id() { return threadIdx.x % 32; }
-
-// The broadcast tells the compiler that the value is the same across the warp.
-DEVICE u32 warp_id() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
 template <class T> DEVICE T warp_sum(T value) {
     UNROLL for (int distance = 16; distance > 0; distance /= 2) value += __shfl_xor_sync(~0u, value, distance);
     return value;
 }
-
-DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
 
 DEVICE void record_mismatch(Ledger* ledger, const Mismatch& mismatch) {
     const u64 index = atomicAdd(&ledger->wrong, 1ull);

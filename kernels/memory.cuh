@@ -37,7 +37,7 @@ template <u32 kKind> DEVICE ulonglong2 pattern_vector(const Pattern& pattern, u6
 }
 
 // The reread tells a bad read from a bad stored value.
-__device__ __noinline__ void report(Ledger* ledger, u64 address, u64 expected, u64 actual) {
+RARELY_CALLED void report(Ledger* ledger, u64 address, u64 expected, u64 actual) {
     if (actual != expected) record_mismatch(ledger, {address, expected, actual, __ldcv(reinterpret_cast<u64*>(address))});
 }
 

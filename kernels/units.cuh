@@ -30,23 +30,21 @@ DEVICE u64 integer(u64 x, u64 y) {
 struct Special {
     float x, exp2, log2, reciprocal, root, sine, cosine;
 
-    DEVICE explicit Special(u64 bits) : x(fabsf(to_float(bits))) {
-        asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(exp2) : "f"(x));
-        asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(log2) : "f"(x));
-        asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(x));
-        asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(root) : "f"(x));
-        asm("sin.approx.ftz.f32 %0, %1;" : "=f"(sine) : "f"(x));
-        asm("cos.approx.ftz.f32 %0, %1;" : "=f"(cosine) : "f"(x));
-    }
+    DEVICE explicit Special(u64 bits)
+        : x(fabsf(to_float(bits))), exp2(approximate::exp2(x)), log2(approximate::log2(x)),
+          reciprocal(approximate::reciprocal(x)), root(approximate::reciprocal_root(x)), sine(approximate::sine(x)),
+          cosine(approximate::cosine(x)) {}
 
     DEVICE u64 bits() const { return join(exp2, log2) + 3 * join(reciprocal, root) + 5 * join(sine, cosine); }
 
     // The host cannot repeat these approximations to the bit. So they are held against routines built from
-    // multiply-adds, or against their inverses, with a margin above the errors that the PTX manual allows.
+    // multiply-adds, or against their inverses.
     DEVICE u64 inaccurate() const {
-        const auto off = [](float actual, float expected) { return !(fabsf(actual - expected) < 1e-5f); };
+        const auto off = [](float actual, float expected, float error = approximate::kError) {
+            return !(fabsf(actual - expected) < error);
+        };
         return off(log2f(exp2), x) || off(log2, log2f(x)) || off(reciprocal * x, 1) || off(root * root * x, 1) ||
-               off(sine, sinf(x)) || off(cosine, cosf(x));
+               off(sine, sinf(x), approximate::kWaveError) || off(cosine, cosf(x), approximate::kWaveError);
     }
 };
 
@@ -81,9 +79,7 @@ DEVICE void exercise(const UnitArgs& args) {
     digest_unit(args, kSpecialAccuracy, kCount, [&](u32 i) { return Special(x(i)).inaccurate(); });
 
     extern __shared__ u64 unit_shared[];
-    u32 shared_bytes;
-    asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(shared_bytes));
-    digest_storage(args, kShared, shared_bytes / 8, [&](u32 i, u64 value) { unit_shared[i] = value; },
+    digest_storage(args, kShared, dynamic_shared_bytes() / 8, [&](u32 i, u64 value) { unit_shared[i] = value; },
                    [&](u32 i) { return unit_shared[i]; });
     u64* scratch = reinterpret_cast<u64*>(args.scratch) + static_cast<u64>(blockIdx.x) * kUnitScratchWords;
     digest_storage(args, kL2, kUnitScratchWords, [&](u32 i, u64 value) { __stcg(scratch + i, value); },

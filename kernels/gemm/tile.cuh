@@ -1,4 +1,4 @@
-// The order in which GEMM kernels take their tiles.
+// The order in which GEMM kernels take their tiles, and how they store them.
 #pragma once
 
 #include "../digest.cuh"
@@ -22,3 +22,19 @@ template <u32 kBand> DEVICE TilePlace place_tile(u32 index, u32 rows, u32 column
 }
 
 DEVICE Digest tile_digest(const GemmArgs& args, u32 tile) { return Digest(args.fault, tile, args.records, tile); }
+
+// Digests and stores kWords neighbouring words of one row of a tile.
+struct TileWriter {
+    Digest digest;
+    u8* origin;
+    u32 pitch;
+
+    template <int kWords> DEVICE void write(int group, u32 row, u32 word, u32 (&words)[kWords]) {
+        digest.add(group, words, [&](int i) { return make_uint2(row, word + i); });
+        struct alignas(4 * kWords) Words {
+            u32 words[kWords];
+        } vector;
+        memcpy(&vector, words, sizeof vector);
+        *reinterpret_cast<Words*>(origin + static_cast<u64>(row) * pitch + word * 4) = vector;
+    }
+};

@@ -2,10 +2,6 @@
 // and `Exact` is that of the reference.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-#include <cuda_fp8.h>
-
 #include "../common.cuh"
 
 template <class I, class O, class S, class E> struct Element {
@@ -17,10 +13,10 @@ template <class I, class O, class S, class E> struct Element {
 };
 
 struct Fp32 : Element<float, float, float, double> {};
-struct Fp16 : Element<__half, __half, float, float> {};
-struct Bf16 : Element<__nv_bfloat16, __nv_bfloat16, float, float> {};
-struct E4m3 : Element<__nv_fp8_e4m3, __nv_bfloat16, float, float> {};
-struct E5m2 : Element<__nv_fp8_e5m2, __nv_bfloat16, float, float> {};
+struct Fp16 : Element<Half, Half, float, float> {};
+struct Bf16 : Element<Bfloat16, Bfloat16, float, float> {};
+struct E4m3 : Element<Float8E4m3, Bfloat16, float, float> {};
+struct E5m2 : Element<Float8E5m2, Bfloat16, float, float> {};
 
 struct Fp64 : Element<double, double, double, double> {
     static DEVICE In from_real(double x) { return x; }
@@ -40,11 +36,7 @@ struct Int8 : Element<signed char, int, int, int> {
 // Two neighbouring sums as the words that are stored: one word of 16-bit outputs, two of 32, four of 64.
 template <class Out, class Sum> DEVICE void pack_pair(Sum first, Sum second, u32* words) {
     if constexpr (sizeof(Out) == 2) {
-        if constexpr (__is_same(Out, __half)) {
-            asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(words[0]) : "f"(second), "f"(first));
-        } else {
-            asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(words[0]) : "f"(second), "f"(first));
-        }
+        words[0] = pack_halves<Out>(first, second);
     } else {
         const Out pair[2] = {first, second};
         memcpy(words, pair, sizeof pair);

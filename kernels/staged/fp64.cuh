@@ -61,7 +61,7 @@ struct Fp64Math {
     DEVICE void store(TileWriter& writer) const {
         UNROLL for (int i = 0; i < 4; ++i)
             UNROLL for (int j = 0; j < 4; ++j)
-                writer.write_16x8<Out>(4 * i + j, warp_row() + 16 * i, warp_column() + 8 * j, sums[i][j]);
+                write_16x8<Out>(writer, 4 * i + j, warp_row() + 16 * i, warp_column() + 8 * j, sums[i][j]);
     }
 };
 

@@ -22,30 +22,14 @@ template <u32 kRows, u32 kStepBytes, class Swizzle> DEVICE void copy_rows(u32 to
     UNROLL for (u32 i = 0; i < kRows; i += kRowsAtOnce) copy_16(to + i * kStepBytes, from + static_cast<u64>(i) * pitch);
 }
 
-// Digests and stores kWords neighbouring words of one row of a tile.
-struct TileWriter {
-    Digest digest;
-    u8* origin;
-    u32 pitch;
-
-    template <int kWords> DEVICE void write(int group, u32 row, u32 word, u32 (&words)[kWords]) {
-        digest.add(group, words, [&](int i) { return make_uint2(row, word + i); });
-        struct alignas(4 * kWords) Vector {
-            u32 words[kWords];
-        } vector;
-        memcpy(&vector, words, sizeof vector);
-        *reinterpret_cast<Vector*>(origin + static_cast<u64>(row) * pitch + word * 4) = vector;
+// The 16 x 8 sums of one warp-level matrix instruction.
+template <class Out, class Sum> DEVICE void write_16x8(TileWriter& writer, int group, u32 row, u32 column, const Sum (&sums)[4]) {
+    UNROLL for (int half = 0; half < 2; ++half) {
+        u32 words[sizeof(Out) / 2];
+        pack_pair<Out>(sums[2 * half], sums[2 * half + 1], words);
+        writer.write(2 * group + half, row + lane_id() / 4 + 8 * half, (column / 2 + lane_id() % 4) * (sizeof(Out) / 2), words);
     }
-
-    // The 16 x 8 sums of one warp-level matrix instruction.
-    template <class Out, class Sum> DEVICE void write_16x8(int group, u32 row, u32 column, const Sum (&sums)[4]) {
-        UNROLL for (int half = 0; half < 2; ++half) {
-            u32 words[sizeof(Out) / 2];
-            pack_pair<Out>(sums[2 * half], sums[2 * half + 1], words);
-            write(2 * group + half, row + lane_id() / 4 + 8 * half, (column / 2 + lane_id() % 4) * (sizeof(Out) / 2), words);
-        }
-    }
-};
+}
 
 template <class Math> DEVICE void multiply_tile(Math& math, const u8* a, const u8* b, u32 pitch) {
     extern __shared__ __align__(128) u8 staged_shared[];

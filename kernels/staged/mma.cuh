@@ -67,7 +67,7 @@ template <class T> struct TensorMath {
     DEVICE void store(TileWriter& writer) const {
         UNROLL for (int i = 0; i < 4; ++i)
             UNROLL for (int j = 0; j < 8; ++j)
-                writer.write_16x8<Out>(8 * i + j, warp_row() + 16 * i, warp_column() + 8 * j, sums[i][j]);
+                write_16x8<Out>(writer, 8 * i + j, warp_row() + 16 * i, warp_column() + 8 * j, sums[i][j]);
     }
 };
 

@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use super::{Answer, Judgement};
-use crate::gpu::audit::Audit;
+use crate::gpu::architecture_name;
+use crate::gpu::audit::{Audit, sm_names};
 use crate::gpu::gemm::{Accuracy, Family, Proof};
 use crate::gpu::tally::Integrity;
 use crate::gpu::units::Unit;
@@ -33,9 +34,9 @@ fn judge_audit(audit: &Audit, work: &str, in_sm: bool, gpu: &str) -> Vec<Finding
     let mut findings = Vec::new();
     if in_sm && audit.wrong.len() <= MOST_SMS_NAMED {
         findings.extend(audit.wrong.iter().map(|(sm, errors)| {
-            let (tiles, bits) = (errors.tiles, bit_list(errors.bits));
-            let message = format!("SM {sm} erred in {work}: in {tiles} {of_all}. Lowest wrong in each: {bits}.");
-            wrong(&format!("{gpu}/sm{sm}"), message)
+            let (tiles, bits, [id, name]) = (errors.tiles, bit_list(errors.bits), sm_names(*sm));
+            let message = format!("{name} erred in {work}: in {tiles} {of_all}. Lowest wrong in each: {bits}.");
+            wrong(&format!("{gpu}/{id}"), message)
         }));
     } else if !audit.wrong.is_empty() {
         let tiles: u64 = audit.wrong.values().map(|errors| errors.tiles).sum();
@@ -71,9 +72,10 @@ pub fn judge_proof(proof: &Proof, gpu: &str, out: &mut Judgement) {
     let mut findings = judge_audit(&proof.audit, &work, proof.family != Family::Split, gpu);
     if let (Some(accuracy), true) = (&proof.accuracy, findings.is_empty()) {
         if accuracy.is_right() {
-            let Proof { problem, design: [architecture, sms], .. } = proof;
+            let Proof { problem, design: [architecture, blocks], .. } = proof;
             let (inputs, seed) = (problem.inputs, problem.seed);
-            let name = format!("{} ({inputs:?} inputs, seed {seed:x}, {sms} SMs of sm_{architecture})", problem.name());
+            let design = format!("{blocks} blocks on {}", architecture_name(*architecture));
+            let name = format!("{} ({inputs:?} inputs, seed {seed:x}, {design})", problem.name());
             out.answers.push(Answer { name, part: gpu.to_owned(), digest: format!("{:016x}", proof.digest) });
         } else {
             findings.push(Finding::new(Code::WrongAnswer, gpu, describe(accuracy, &work)).about(&work));

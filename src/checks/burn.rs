@@ -155,9 +155,9 @@ fn pulse(device: &dyn Device, context: &Context, clock: &Clock, turn: &mut Turn)
 }
 
 fn multiply(device: &dyn Device, settings: &Settings, context: &Context) -> Result<Loaded> {
-    let mut turns = Vec::new();
+    let (mut turns, fault) = (Vec::new(), settings.fault(context, device)?);
     for problem in problems(settings) {
-        let Some(gemm) = Gemm::new(device, problem, None, settings.fault(context))? else { continue };
+        let Some(gemm) = Gemm::new(device, problem, None, fault)? else { continue };
         if !gemm.is_clean() {
             context.report(&Reading::Product { proof: Box::new(gemm.proof_so_far()), rate: None })?;
         }

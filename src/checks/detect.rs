@@ -1,14 +1,15 @@
-//! Joins what the PCI bus, NVML and CUDA each say, and decides which GPUs can be tested.
+//! Joins what the PCI bus, the driver and the runtime each say, and decides which GPUs can be tested.
 
 use super::Judgement;
 use super::failure::Failure;
-use crate::gpu::nvml::Identity;
+use crate::gpu::management::{Identity, Obstacle};
 use crate::gpu::{Cause, Properties};
 use crate::node::{BusGpu, DriverFacts, PciAddress, Vendor};
+use crate::profile::{Model, Models};
 use crate::report::{Code, Finding, Keep, NODE};
 
 pub const ID: &str = "gpu.detect";
-pub const ABOUT: &str = "GPUs on the PCI bus, in NVML and in CUDA, joined by address";
+pub const ABOUT: &str = "GPUs on the PCI bus, in the driver and in CUDA or HIP, joined by address";
 
 /// Memory in use beyond this is some program's, even if a container hides that program.
 const IDLE_BYTES: u64 = 2 << 30;
@@ -18,13 +19,15 @@ const IDLE_BYTES: u64 = 2 << 30;
 pub struct Sighting {
     pub pci: PciAddress,
     pub bus: Option<BusGpu>,
-    pub nvml: Option<Result<Identity, Failure>>,
-    pub cuda: Option<Result<Properties, Failure>>,
+    /// By NVML, or by sysfs.
+    pub described: Option<Result<Identity, Failure>>,
+    /// In CUDA or HIP.
+    pub opened: Option<Result<Properties, Failure>>,
 }
 
 pub struct Survey {
     pub has_bus: bool,
-    /// The version of the driver, as NVML gives it.
+    /// The version of NVIDIA's driver, as NVML gives it.
     pub driver: Result<String, Failure>,
     pub module_version: Option<String>,
     pub library_version: Option<String>,
@@ -37,36 +40,37 @@ impl Sighting {
         format!("gpu:{}", self.pci)
     }
 
+    pub fn vendor(&self) -> Vendor {
+        self.bus.as_ref().map_or(Vendor::Nvidia, |bus| bus.vendor)
+    }
+
     pub fn identity(&self) -> Option<&Identity> {
-        self.nvml.as_ref()?.as_ref().ok()
+        self.described.as_ref()?.as_ref().ok()
+    }
+
+    pub fn model<'m>(&self, models: &'m Models) -> &'m Model {
+        let id = self.bus.as_ref().map_or("", |bus| &bus.id);
+        models.find(id, self.identity().and_then(|identity| identity.default_power_watts))
     }
 
     pub fn properties(&self) -> Option<&Properties> {
-        self.cuda.as_ref()?.as_ref().ok().filter(|properties| properties.pci == self.pci)
+        self.opened.as_ref()?.as_ref().ok().filter(|properties| properties.pci == self.pci)
     }
 
     /// Why this GPU should not be opened, whatever the state of the others.
     pub fn obstacle(&self) -> Option<Finding> {
         let finding = |code, message: String| Some(Finding::new(code, &self.part(), message));
         let Some(identity) = self.identity() else {
-            let bus = self.bus.as_ref()?;
-            return match &bus.driver {
-                _ if bus.vendor == Vendor::Amd => {
-                    finding(Code::Unsupported, "This version has no kernels for AMD GPUs.".into())
-                }
-                Some(driver) if driver != "nvidia" => {
-                    finding(Code::OtherDriver, format!("The GPU is bound to {driver}."))
-                }
-                _ => None,
-            };
+            let other = self.bus.as_ref()?.driver.as_ref().filter(|&driver| driver != self.vendor().driver())?;
+            return finding(Code::OtherDriver, format!("The GPU is bound to {other}."));
         };
-        if identity.architecture < 80 {
-            finding(
-                Code::Unsupported,
-                format!("{} is older than Ampere, and qualify has no kernels for it.", identity.name),
-            )
-        } else if identity.mig {
-            finding(Code::Mig, "MIG is on, so no program can use the whole GPU.".into())
+        if let Some(obstacle) = identity.obstacle.clone() {
+            match obstacle {
+                Obstacle::Unsupported(why) => finding(Code::Unsupported, why),
+                Obstacle::Mig => finding(Code::Mig, "MIG is on, so no program can use the whole GPU.".into()),
+                Obstacle::Partitioned(how) => finding(Code::Partitioned, how),
+                Obstacle::Forbidden(what) => finding(Code::GpuHidden, what),
+            }
         } else if !identity.processes.is_empty() || identity.used_bytes > IDLE_BYTES {
             let ids: String = identity.processes.iter().map(|id| format!(" (process {id})")).collect();
             finding(
@@ -80,23 +84,24 @@ impl Sighting {
 }
 
 impl Survey {
+    /// sysfs has all of these for an AMD GPU.
     pub fn driver_facts(&self) -> Vec<DriverFacts> {
         let facts = |gpu: &Sighting| {
-            let Identity { name: model, serial, uuid, firmware, memory_bytes: bytes, nvlinks, mig, .. } =
+            let Identity { name: model, serial, uuid, firmware, memory_bytes: bytes, peer_links, obstacle, .. } =
                 gpu.identity()?.clone();
             // MIG turns NVLink off.
             Some(DriverFacts {
                 pci: gpu.pci,
                 model,
                 serial,
-                uuid,
+                uuid: uuid?,
                 firmware,
                 bytes,
-                peer_links: (!mig).then_some(nvlinks),
+                peer_links: (!matches!(obstacle, Some(Obstacle::Mig))).then_some(peer_links),
                 driver_version: self.driver.as_ref().ok()?.clone(),
             })
         };
-        self.gpus.iter().filter_map(facts).collect()
+        self.gpus.iter().filter(|gpu| gpu.vendor() == Vendor::Nvidia).filter_map(facts).collect()
     }
 
     pub fn usable(&self) -> impl Iterator<Item = &Sighting> {
@@ -123,10 +128,18 @@ impl Survey {
         if let Some(obstacle) = gpu.obstacle() {
             return Some(obstacle);
         }
-        if let Err(failure) = &self.driver {
+        if let (Err(failure), Vendor::Nvidia) = (&self.driver, gpu.vendor()) {
             return Some(self.judge_driver(failure));
         }
-        match (gpu.nvml.as_ref()?, &gpu.cuda) {
+        let runtime = gpu.vendor().runtime();
+        let of_node = [Cause::DriverMissing, Cause::DriverMismatch, Cause::RuntimeMissing, Cause::FabricManager];
+        match (gpu.described.as_ref()?, &gpu.opened) {
+            // These concern the whole node, and are said once.
+            (Err(failure), _) | (_, Some(Err(failure)))
+                if failure.cause().is_some_and(|cause| of_node.contains(&cause)) =>
+            {
+                Some(self.judge_driver(failure))
+            }
             (Err(_), _) if gpu.bus.as_ref().is_some_and(|bus| bus.hidden) => Some(Finding::new(
                 Code::GpuHidden,
                 &part,
@@ -138,24 +151,15 @@ impl Survey {
                 finding.message.insert_str(0, "The GPU is on the PCI bus, but the driver does not have it. ");
                 Some(finding)
             }
-            // These concern the whole node, and are said once.
-            (_, Some(Err(failure)))
-                if matches!(
-                    failure.cause(),
-                    Some(Cause::DriverMissing | Cause::DriverMismatch | Cause::FabricManager)
-                ) =>
-            {
-                Some(self.judge_driver(failure))
-            }
             (_, Some(Err(failure))) => {
                 let mut finding = failure.judge("detection", &part, self.usable().next().is_some());
-                finding.message.insert_str(0, "NVML has the GPU, but CUDA cannot use it. ");
+                finding.message.insert_str(0, &format!("The driver has the GPU, but {runtime} cannot use it. "));
                 Some(finding)
             }
             (_, Some(Ok(properties))) if properties.pci != gpu.pci => Some(Finding::new(
                 Code::CouldNotRun,
                 &part,
-                format!("CUDA puts the GPU with this UUID at {}.", properties.pci),
+                format!("{runtime} puts the GPU with this UUID at {}.", properties.pci),
             )),
             _ => None,
         }
@@ -167,8 +171,8 @@ impl Survey {
         let (found, on_bus) = (self.gpus.len(), count(|gpu| gpu.bus.is_some()));
         for (name, value) in [
             ("on_pci_bus", on_bus),
-            ("in_nvml", count(|gpu| gpu.identity().is_some())),
-            ("in_cuda", self.usable().count()),
+            ("in_driver", count(|gpu| gpu.identity().is_some())),
+            ("in_runtime", self.usable().count()),
         ] {
             out.metric(NODE, name, value as f64, "GPUs", Keep::Lowest);
         }

@@ -50,6 +50,7 @@ impl Failure {
             Self::Reported(error) => match error.cause {
                 Cause::DriverMissing => Code::DriverMissing,
                 Cause::DriverMismatch => Code::DriverMismatch,
+                Cause::RuntimeMissing => Code::RuntimeMissing,
                 Cause::FabricManager => Code::FabricManager,
                 Cause::Absent => if_alone(Code::GpuMissing),
                 Cause::Lost => Code::GpuLost,

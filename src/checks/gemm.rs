@@ -38,13 +38,14 @@ fn problems(settings: &Settings) -> Vec<(Problem, f64)> {
 fn measure(settings: &Settings, context: &Context) -> Result<()> {
     let device = &*(context.open)()?;
     let mut coverage = Coverage { present: device.properties().sms, ..Coverage::default() };
+    let fault = settings.fault(context, device)?;
     for (problem, seconds) in problems(settings) {
         // Rounding would hide a small error that every SM makes alike. On these inputs nothing rounds.
         let shape = Shape { m: problem.shape.m.min(2048), n: problem.shape.n.min(2048), ..problem.shape };
         let exact = Problem { inputs: Inputs::Exact, shape, ..problem };
         for (problem, timed) in [(exact, false), (problem, true)] {
-            // Only FP8 can be missing, on GPUs that have no such instruction.
-            let Some(mut gemm) = Gemm::new(device, problem, None, settings.fault(context))? else { continue };
+            // FP8 and TF32 are missing on GPUs that have no such instruction.
+            let Some(mut gemm) = Gemm::new(device, problem, None, fault)? else { continue };
             let timing = timed.then(|| sustain(device, &mut gemm, seconds)).transpose()?;
             let proof = Box::new(gemm.prove()?);
             coverage.checked.extend(&proof.audit.sms);

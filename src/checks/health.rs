@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use super::Judgement;
-use crate::gpu::nvml::{Health, Identity, Sample};
+use crate::gpu::management::{HARDWARE_SLOWDOWN, HARDWARE_THERMAL_SLOWDOWN, POWER_BRAKE, THERMAL_SLOWDOWN};
+use crate::gpu::management::{Health, Identity, Sample};
 use crate::logs::{XidClass, xid_class};
 use crate::node::Link;
 use crate::profile::Expected;
@@ -13,10 +14,6 @@ use crate::stats::median;
 pub const ID: &str = "gpu.health";
 pub const ABOUT: &str = "ECC, row remapping, power limit, PCIe link, slowdowns and Xids, throughout";
 
-const HARDWARE_SLOWDOWN: u64 = 0x08;
-const THERMAL_SLOWDOWN: u64 = 0x20;
-const HARDWARE_THERMAL_SLOWDOWN: u64 = 0x40;
-const POWER_BRAKE: u64 = 0x80;
 /// The throttle reasons that are not normal. Being idle and being at the power cap are.
 pub const SLOWED: u64 = HARDWARE_SLOWDOWN | THERMAL_SLOWDOWN | HARDWARE_THERMAL_SLOWDOWN | POWER_BRAKE;
 
@@ -39,8 +36,12 @@ pub fn expected_link(identity: &Identity, expected: &Expected) -> Option<Link> {
 }
 
 pub fn xids_unheard(gpu: &str) -> Finding {
-    Finding::new(Code::Unreadable, gpu, "Xids can be read neither from NVML's events nor from the kernel log.")
-        .about("xids")
+    Finding::new(
+        Code::Unreadable,
+        gpu,
+        "Its faults can be heard of neither from the driver (Xid events, RAS counters) nor from the kernel log.",
+    )
+    .about("xids")
 }
 
 /// For an unknown link, as many as for gen 5 x16.
@@ -82,10 +83,13 @@ impl Tracker {
         }
         if let Some(rows) = health.remapping {
             if rows.failed {
-                out.find(Code::RemapFailed, part, "The GPU has failed to remap a bad row of its memory.");
+                out.find(Code::RemapFailed, part, "The GPU has failed to remap a bad row or page of its memory.");
             } else if rows.pending {
-                out.find(Code::RemapPending, part, "A bad row of memory is waiting to be remapped.");
+                out.find(Code::RemapPending, part, "A bad row or page of memory is waiting to be remapped.");
             }
+        }
+        for link in &health.links_down {
+            out.find(Code::PeerLinksDown, &format!("{part}/{link}"), "The GPU says that this link is down.");
         }
         if health.sram_threshold_exceeded == Some(true) {
             out.find(
@@ -122,7 +126,9 @@ impl Tracker {
             out.find(
                 Code::EccHistory,
                 part,
-                format!("Before this run the GPU had {earlier} uncorrectable errors and {rows} remapped rows."),
+                format!(
+                    "Before this run the GPU had {earlier} uncorrectable errors and {rows} remapped rows or pages."
+                ),
             );
         }
         let lacks = [
@@ -132,7 +138,8 @@ impl Tracker {
             ("PCIe replay counter", health.pcie_replays.is_none()),
             ("power limit", health.power_limit_watts.is_none()),
         ];
-        let lacks: Vec<&str> = lacks.into_iter().filter_map(|(name, lacking)| lacking.then_some(name)).collect();
+        let lacks = lacks.into_iter().filter_map(|(name, lacking)| lacking.then_some(name));
+        let lacks = Vec::from_iter(lacks.chain(health.lacks.iter().map(String::as_str)));
         if !lacks.is_empty() {
             out.find(Code::Untested, part, format!("This GPU or driver gives no {}.", lacks.join(", ")));
         }
@@ -195,7 +202,9 @@ impl Tracker {
         watch(Code::ThermalSlowdown, throttle & THERMAL_SLOWDOWN != 0, SETTLED, &|| {
             format!("The driver lowered the GPU's clocks for heat, {state}.")
         });
-        watch(Code::EccUncorrectable, uncorrectable > 0, 1, &|| uncorrectable_message(uncorrectable));
+        watch(Code::EccUncorrectable, uncorrectable > 0, 1, &|| {
+            errors_message(uncorrectable, "uncorrectable", &sample.erring)
+        });
         watch(Code::PcieDegraded, loaded && degraded.is_some(), SETTLED, &|| {
             degraded
                 .map(|(link, wanted)| format!("Under load the link ran at {link}, and should run at {wanted}."))
@@ -236,10 +245,10 @@ impl Tracker {
         let (corrected, uncorrectable) =
             (growth(before.corrected, health.corrected), growth(before.uncorrectable, health.uncorrectable));
         if uncorrectable > 0 {
-            out.find(Code::EccUncorrectable, part, uncorrectable_message(uncorrectable));
+            out.find(Code::EccUncorrectable, part, errors_message(uncorrectable, "uncorrectable", &health.erring));
         }
         if corrected > 0 {
-            out.find(Code::EccCorrected, part, format!("The GPU corrected {corrected} memory errors during the run."));
+            out.find(Code::EccCorrected, part, errors_message(corrected, "corrected", &health.erring));
         }
         let replays = growth(before.pcie_replays.map(u64::from), health.pcie_replays.map(u64::from));
         let link = expected_link(&self.identity, &self.expected);
@@ -281,8 +290,11 @@ impl Tracker {
     }
 }
 
-fn uncorrectable_message(count: u64) -> String {
-    format!("The GPU had {count} uncorrectable memory errors during the run.")
+fn errors_message(count: u64, kind: &str, blocks: &[String]) -> String {
+    match blocks {
+        [] => format!("The GPU had {count} {kind} memory errors during the run."),
+        _ => format!("The GPU had {count} {kind} errors during the run. Counts rose in: {}.", blocks.join(", ")),
+    }
 }
 
 #[cfg(test)]

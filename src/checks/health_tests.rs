@@ -1,5 +1,5 @@
 use super::*;
-use crate::gpu::nvml::Remapping;
+use crate::gpu::management::Remapping;
 
 const FULL_LINK: Link = Link { generation: 5, width: 16 };
 
@@ -25,7 +25,7 @@ fn health() -> Health {
         sram_threshold_exceeded: Some(false),
         pcie_replays: Some(4000),
         power_limit_watts: Some(700),
-        unreadable: Vec::new(),
+        ..Health::default()
     }
 }
 

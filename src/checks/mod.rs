@@ -34,7 +34,10 @@ use serde_json::Value;
 pub use judgement::{Answer, Judgement, Subject};
 
 use crate::gpu::abi::{ANY, Fault};
+use crate::gpu::management::Managed;
+use crate::gpu::units::working_sms;
 use crate::gpu::{Cause, Device, Error, Result};
+use crate::node::PciAddress;
 use crate::profile::Sizes;
 
 /// The metric in which a burn gives its time under checked load.
@@ -158,9 +161,13 @@ impl Settings {
         self.plant && context.rank == 0
     }
 
-    /// When planting: one bit of one word of every tile that SM 1 makes.
-    fn fault(&self, context: &Context) -> Fault {
-        Fault { flip: u32::from(self.plants_in(context)) << 3, set: 0, sm: 1, tile: ANY, row: 5, word: 0 }
+    /// When planting: one bit of one word of every tile that the second SM makes.
+    fn fault(&self, context: &Context, device: &dyn Device) -> Result<Fault> {
+        if !self.plants_in(context) {
+            return Ok(Fault::default());
+        }
+        let sms = working_sms(device)?;
+        Ok(Fault { flip: 1 << 3, set: 0, sm: sms[1 % sms.len()], tile: ANY, row: 5, word: 0 })
     }
 }
 
@@ -181,6 +188,7 @@ pub struct Context<'w> {
     pub link: &'w dyn Link,
     /// Opens this worker's GPU for the calling thread.
     pub open: &'w (dyn Fn() -> Result<Box<dyn Device>> + Sync),
+    pub manage: &'w dyn Fn(PciAddress) -> Result<Box<dyn Managed>>,
     /// This worker's place among those of its check.
     pub rank: usize,
     pub ranks: usize,

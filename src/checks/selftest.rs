@@ -6,9 +6,10 @@ use super::answers::{judge_proof, judge_units};
 use super::memory_test::{WholeMemory, judge_reading};
 use super::{Context, Judgement};
 use crate::gpu::abi::{ANY, Fault, Pattern, UNIT_THREADS, random};
+use crate::gpu::audit::sm_names;
 use crate::gpu::gemm::{DataType, Family, Gemm, Inputs, Problem, Proof, Shape};
 use crate::gpu::timing::once;
-use crate::gpu::units::{Unit, Units};
+use crate::gpu::units::{Unit, Units, working_sms};
 use crate::gpu::{Device, Result};
 use crate::report::Code;
 
@@ -54,7 +55,7 @@ fn judged(proof: &Proof) -> Judgement {
 }
 
 fn blamed(sm: u32, in_sm: bool) -> String {
-    if in_sm { format!("{GPU}/sm{sm}") } else { GPU.to_owned() }
+    if in_sm { format!("{GPU}/{}", sm_names(sm)[0]) } else { GPU.to_owned() }
 }
 
 /// Flips `bit` of an element `element_bits` wide, in or beside `word`.
@@ -95,18 +96,12 @@ fn flip_bits(gemm: &mut Gemm, place: &str, count: u32, seed: u64) -> Result<Tria
 }
 
 /// Faults that are there from the first launch, so that no earlier result can show them up.
-fn lasting_faults(device: &dyn Device, problem: Problem, family: Family, place: &str) -> Result<Vec<Trial>> {
+fn lasting_faults(device: &dyn Device, sm: u32, problem: Problem, family: Family, place: &str) -> Result<Vec<Trial>> {
     let bits = 8 * problem.data_type.output_bytes();
     let lowest = Fault { row: 3, ..flip(0, bits, 2, false) };
     let not_a_number = Fault { flip: 0, set: 0x7fff_7fff, word: 3, ..lowest };
     let faults = [
-        (
-            "one SM always wrong",
-            Inputs::Uniform,
-            Fault { sm: 1, ..lowest },
-            blamed(1, family != Family::Split),
-            "bit 0.",
-        ),
+        ("one SM always wrong", Inputs::Uniform, Fault { sm, ..lowest }, blamed(sm, family != Family::Split), "bit 0."),
         ("all SMs wrong alike", Inputs::Exact, lowest, GPU.to_owned(), "independent answer"),
         ("a NaN on all SMs", Inputs::Uniform, not_a_number, GPU.to_owned(), "is NaN"),
     ];
@@ -125,13 +120,13 @@ fn lasting_faults(device: &dyn Device, problem: Problem, family: Family, place: 
     Ok(trials)
 }
 
-fn unit_faults(device: &dyn Device, seed: u64) -> Result<Vec<Trial>> {
+fn unit_faults(device: &dyn Device, sms: &[u32], seed: u64) -> Result<Vec<Trial>> {
     let mut units = Units::new(device, seed)?;
     let mut trials = Vec::new();
     for unit in Unit::ALL {
         let trial = trials.push_mut(Trial::new("one flipped bit", unit.name()));
         for bit in 0..unit.element_bits() {
-            let sm = bit % device.properties().sms;
+            let sm = sms[bit as usize % sms.len()];
             units.fault = Fault {
                 sm,
                 tile: unit as u32,
@@ -166,10 +161,9 @@ fn memory_faults(device: &dyn Device, seed: u64) -> Result<Trial> {
 
 pub fn measure(job: &Job, context: &Context) -> Result<()> {
     let device = &*(context.open)()?;
-    let mut kernels = Vec::new();
-    for (family, data_type) in [Family::Wgmma, Family::Split, Family::Staged]
-        .into_iter()
-        .flat_map(|family| DataType::ALL.map(|data_type| (family, data_type)))
+    let (mut kernels, sms) = (Vec::new(), working_sms(device)?);
+    for (family, data_type) in
+        Family::ALL.into_iter().flat_map(|family| DataType::ALL.map(|data_type| (family, data_type)))
     {
         let problem = Problem { data_type, shape: Shape::cube(job.side), inputs: Inputs::Uniform, seed: job.seed };
         kernels.extend(Gemm::new(device, problem, Some(family), Fault::default())?.map(|gemm| (family, problem, gemm)));
@@ -178,8 +172,10 @@ pub fn measure(job: &Job, context: &Context) -> Result<()> {
     for (family, problem, mut gemm) in kernels {
         let place = format!("{} GEMM, {family}", problem.data_type);
         context.report(&flip_bits(&mut gemm, &place, flips_each, job.seed)?)?;
-        lasting_faults(device, problem, family, &place)?.iter().try_for_each(|trial| context.report(trial))?;
+        lasting_faults(device, sms[1 % sms.len()], problem, family, &place)?
+            .iter()
+            .try_for_each(|trial| context.report(trial))?;
     }
-    unit_faults(device, job.seed)?.iter().try_for_each(|trial| context.report(trial))?;
+    unit_faults(device, &sms, job.seed)?.iter().try_for_each(|trial| context.report(trial))?;
     context.report(&memory_faults(device, job.seed)?)
 }

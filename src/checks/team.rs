@@ -8,7 +8,7 @@ use super::failure::Failure;
 use super::{Judgement, Settings, collectives, plugin, rdma};
 use crate::net::Stack;
 use crate::node::{Card, Inventory, Port};
-use crate::profile::Software;
+use crate::profile::{Models, Software};
 use crate::report::Metric;
 
 /// What a check can form its teams from.
@@ -21,6 +21,7 @@ pub struct Stock<'s> {
     pub is_live: bool,
     pub uncabled: &'s [String],
     pub stack: &'s Stack,
+    pub models: &'s Models,
     pub agreed: &'s Software,
     pub driver: Option<&'s str>,
     /// The libfabric provider that traffic may use.

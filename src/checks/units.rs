@@ -34,7 +34,7 @@ fn seconds(settings: &Settings) -> f64 {
 fn measure(settings: &Settings, context: &Context) -> Result<()> {
     let device = &*(context.open)()?;
     let mut units = Units::new(device, settings.seed)?;
-    units.fault = settings.fault(context);
+    units.fault = settings.fault(context, device)?;
     sustain(device, &mut units, seconds(settings))?;
     context.report(&Reading { audits: units.audits, sms: device.properties().sms })
 }

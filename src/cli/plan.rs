@@ -55,6 +55,7 @@ pub fn run(options: &Options) -> Result<Exit, Failure> {
     request.departures().iter().for_each(|departure| say(&format!("Departure from the suite: {departure}.")));
 
     let mut findings = survey.as_ref().map(|survey| site.judge(survey, &request).findings).unwrap_or_default();
+    findings.extend(site.caveat());
     for finding in known.into_iter().flat_map(|lineup| lineup.known.findings) {
         if findings.iter().all(|said| said.message != finding.message) {
             findings.push(finding);
@@ -72,7 +73,7 @@ pub fn run(options: &Options) -> Result<Exit, Failure> {
     }
     if log.is_none() {
         let gpus = survey.iter().flat_map(|survey| &survey.gpus);
-        let unheard = gpus.filter(|gpu| gpu.identity().is_some_and(|identity| !identity.has_xid_events));
+        let unheard = gpus.filter(|gpu| gpu.identity().is_some_and(|identity| !identity.tells_of_faults));
         findings.extend(unheard.map(|gpu| health::xids_unheard(&gpu.part())));
     }
     findings.iter().for_each(|found| say(&finding(found, &found.part)));

@@ -9,6 +9,15 @@ use super::{Buffer, Device, Place, Result};
 
 pub type Digest = [u64; 2];
 
+/// The last step of the id of an SM's part, and its name in a sentence. kernels/platform/hip.cuh numbers AMD's.
+pub fn sm_names(sm: u32) -> [String; 2] {
+    let (die, engine, unit) = (sm >> 8 & 0xff, sm >> 4 & 0xf, sm & 0xf);
+    match sm >> 16 {
+        0 => [format!("sm{sm}"), format!("SM {sm}")],
+        _ => [format!("cu{die}.{engine}.{unit}"), format!("CU {unit} of shader engine {engine} on die {die}")],
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct SmErrors {
     pub tiles: u64,

@@ -15,6 +15,8 @@ pub enum Cause {
     DriverMissing,
     /// The libraries and the kernel module differ, or are too old.
     DriverMismatch,
+    /// No HIP library, or one that does not suit the GPU.
+    RuntimeMissing,
     /// The node has NVSwitches and they are not set up.
     FabricManager,
     /// The driver does not list this GPU.
@@ -55,16 +57,28 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub struct Properties {
     pub pci: PciAddress,
     pub name: String,
-    /// Ten times the compute capability.
+    /// Ten times the compute capability, or AMD's target as KFD numbers it, like 90402.
     pub architecture: u32,
+    /// SMs, or AMD's compute units.
     pub sms: u32,
+    /// No less than the last cache before memory.
     pub l2_bytes: u64,
     pub memory_bytes: u64,
+}
+
+/// Like `sm_90` and `gfx90a`.
+pub fn architecture_name(architecture: u32) -> String {
+    match architecture {
+        ..10_000 => format!("sm_{architecture}"),
+        _ => format!("gfx{}{:x}{:x}", architecture / 10_000, architecture / 100 % 100, architecture % 100),
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Place {
     Device,
+    /// Device memory that other GPUs and NICs write to.
+    Shared,
     /// Page-locked host memory, which the GPU reaches at the same address.
     Host,
 }
@@ -80,7 +94,7 @@ pub enum Stream {
 pub struct Kernel {
     pub handle: usize,
     pub geometry: Geometry,
-    /// The grid of a persistent launch: one block on every SM that the kernel's clusters can use.
+    /// The grid of a persistent launch: enough blocks for every SM that the kernel's clusters can use.
     pub resident_blocks: u32,
 }
 

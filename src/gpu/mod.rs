@@ -2,10 +2,13 @@
 //! the supervisor uses the data types.
 
 pub mod abi;
+pub mod amdgpu;
 pub mod audit;
 pub mod cuda;
 mod device;
 pub mod gemm;
+pub mod hip;
+pub mod management;
 pub mod memory;
 pub mod nccl;
 pub mod nvml;
@@ -14,4 +17,6 @@ pub mod terms;
 pub mod timing;
 pub mod units;
 
-pub use device::{Buffer, Cause, Device, Error, Graph, Kernel, Mark, Place, Properties, Result, Stream};
+pub use device::{
+    Buffer, Cause, Device, Error, Graph, Kernel, Mark, Place, Properties, Result, Stream, architecture_name,
+};

@@ -1,5 +1,4 @@
-//! What the driver's management library says about a GPU: who it is, its health and its sensors.
-//! Every call here reads; none changes a setting.
+//! An NVIDIA GPU's identity, health and sensors, from the driver's management library.
 
 use nvml_wrapper::bitmasks::event::EventTypes;
 use nvml_wrapper::enum_wrappers::device::{Clock, EccCounter, MemoryError, TemperatureSensor, TemperatureThreshold};
@@ -10,82 +9,10 @@ use nvml_wrapper::error::{NvmlError, nvml_try};
 use nvml_wrapper::structs::device::FieldId;
 use nvml_wrapper::{EventSet, Nvml};
 use nvml_wrapper_sys::bindings::{field_id::NVML_FI_DEV_MEMORY_TEMP, nvmlEccSramErrorStatus_t};
-use serde::{Deserialize, Serialize};
 
+use super::management::{Health, Identity, Managed, Obstacle, PeerLink, Remapping, Sample, XidEvents};
 use super::{Cause, Error, Result};
 use crate::node::{Link, PciAddress};
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Identity {
-    pub name: String,
-    pub uuid: String,
-    pub serial: Option<String>,
-    pub firmware: Option<String>,
-    /// Ten times the compute capability.
-    pub architecture: u32,
-    pub memory_bytes: u64,
-    pub used_bytes: u64,
-    pub mig: bool,
-    pub processes: Vec<u32>,
-    pub default_power_watts: Option<u32>,
-    pub shutdown_celsius: Option<u32>,
-    /// The best link of this GPU in this slot, and the generation that the GPU alone could reach.
-    pub best_link: Option<Link>,
-    pub gpu_generation: Option<u32>,
-    pub has_xid_events: bool,
-    /// Those that are up.
-    pub nvlinks: u32,
-}
-
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Remapping {
-    pub corrected_rows: u32,
-    pub uncorrectable_rows: u32,
-    pub pending: bool,
-    pub failed: bool,
-}
-
-/// Counters and flags. A value is `None` if the GPU lacks it, or if it is listed in `unreadable`.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Health {
-    pub ecc_enabled: Option<bool>,
-    /// Since the driver was loaded.
-    pub corrected: Option<u64>,
-    pub uncorrectable: Option<u64>,
-    pub lifetime_uncorrectable: Option<u64>,
-    pub remapping: Option<Remapping>,
-    pub sram_threshold_exceeded: Option<bool>,
-    pub pcie_replays: Option<u32>,
-    pub power_limit_watts: Option<u32>,
-    pub unreadable: Vec<String>,
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Sample {
-    pub watts: Option<f64>,
-    pub celsius: Option<u32>,
-    pub memory_celsius: Option<u32>,
-    pub sm_mhz: Option<u32>,
-    pub memory_mhz: Option<u32>,
-    pub utilisation_percent: Option<u32>,
-    pub throttle: Option<u64>,
-    pub corrected: Option<u64>,
-    pub uncorrectable: Option<u64>,
-    pub link: Option<Link>,
-    pub processes: Option<usize>,
-}
-
-/// One NVLink.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct PeerLink {
-    pub index: u32,
-    pub is_up: bool,
-    pub to_switch: bool,
-    pub remote: Option<PciAddress>,
-    /// Packets that were damaged or sent again, and the times that the link had to be trained again.
-    pub errors: Option<u64>,
-    pub recoveries: Option<u64>,
-}
 
 fn error(what: &str, error: &NvmlError) -> Error {
     let cause = match error {
@@ -135,11 +62,12 @@ pub fn keep_library_loaded() {
     std::mem::forget(unsafe { libloading::Library::new(LIBRARY) });
 }
 
-pub struct Management(Nvml);
+/// It stays open as long as the process lasts.
+pub struct Management(&'static Nvml);
 
 impl Management {
     pub fn open() -> Result<Self> {
-        required("start", Nvml::builder().lib_path(LIBRARY.as_ref()).init()).map(Self)
+        required("start", Nvml::builder().lib_path(LIBRARY.as_ref()).init()).map(|nvml| Self(Box::leak(nvml.into())))
     }
 
     pub fn driver_version(&self) -> Result<String> {
@@ -154,35 +82,46 @@ impl Management {
             .collect())
     }
 
-    pub fn gpu(&self, pci: &PciAddress) -> Result<ManagedGpu<'_>> {
+    pub fn gpu(&self, pci: &PciAddress) -> Result<ManagedGpu> {
         Ok(ManagedGpu { device: required("reach the GPU", self.0.device_by_pci_bus_id(pci.to_string()))? })
     }
 }
 
-pub struct ManagedGpu<'m> {
-    device: nvml_wrapper::Device<'m>,
+pub struct ManagedGpu {
+    device: nvml_wrapper::Device<'static>,
 }
 
-pub struct XidEvents<'m>(EventSet<'m>);
-
-impl XidEvents<'_> {
-    /// The Xids since the last call; 0 stands for one without a number.
-    pub fn drain(&self) -> Result<Vec<u64>> {
-        let mut xids = Vec::new();
-        // Bounded, so that a storm of events cannot starve the samples.
-        while xids.len() < 64 {
-            match self.0.wait(0) {
-                Ok(event) => xids.push(if let Some(XidError::Value(xid)) = event.event_data { xid } else { 0 }),
-                Err(NvmlError::Timeout) => break,
-                Err(cause) => return Err(error("wait for Xid events", &cause)),
-            }
+fn drain(events: &EventSet) -> Result<Vec<u64>> {
+    let mut xids = Vec::new();
+    // Bounded, so that a storm of events cannot starve the samples.
+    while xids.len() < 64 {
+        match events.wait(0) {
+            Ok(event) => xids.push(if let Some(XidError::Value(xid)) = event.event_data { xid } else { 0 }),
+            Err(NvmlError::Timeout) => break,
+            Err(cause) => return Err(error("wait for Xid events", &cause)),
         }
-        Ok(xids)
+    }
+    Ok(xids)
+}
+
+impl ManagedGpu {
+    fn remapping(&self) -> Result<Remapping, NvmlError> {
+        let (mut corrected_rows, mut uncorrectable_rows, mut pending, mut failed) = (0, 0, 0, 0);
+        raw!(self, nvmlDeviceGetRemappedRows(&mut corrected_rows, &mut uncorrectable_rows, &mut pending, &mut failed))?;
+        Ok(Remapping { corrected_rows, uncorrectable_rows, pending: pending != 0, failed: failed != 0 })
+    }
+
+    fn sram_threshold_exceeded(&self) -> Result<bool, NvmlError> {
+        // NVML's structs start with their size and, in the top byte, their version. The flag comes last.
+        let mut status = [0_u64; size_of::<nvmlEccSramErrorStatus_t>() / 8];
+        status[0] = size_of_val(&status) as u64 | 1 << 24;
+        raw!(self, nvmlDeviceGetSramEccErrorStatus(status.as_mut_ptr().cast()))?;
+        Ok(status[std::mem::offset_of!(nvmlEccSramErrorStatus_t, bThresholdExceeded) / 8] as u32 != 0)
     }
 }
 
-impl<'m> ManagedGpu<'m> {
-    pub fn identity(&self) -> Result<Identity> {
+impl Managed for ManagedGpu {
+    fn identity(&self) -> Result<Identity> {
         let device = &self.device;
         let capability = required("read the compute capability", device.cuda_compute_capability())?;
         let mig = device.mig_mode().is_ok_and(|mode| mode.current != 0);
@@ -192,15 +131,18 @@ impl<'m> ManagedGpu<'m> {
         let mut gpu_generation = 0;
         let gpu_generation =
             raw!(self, nvmlDeviceGetGpuMaxPcieLinkGeneration(&mut gpu_generation)).map(|()| gpu_generation);
+        let name = required("read the name", device.name())?;
+        let too_old =
+            || Obstacle::Unsupported(format!("{name} is older than Ampere, and qualify has no kernels for it."));
         Ok(Identity {
-            name: required("read the name", device.name())?,
-            uuid: required("read the UUID", device.uuid())?,
+            obstacle: (capability.major < 8).then(too_old).or(mig.then_some(Obstacle::Mig)),
+            name,
+            uuid: Some(required("read the UUID", device.uuid())?),
             serial: device.serial().ok(),
             firmware: device.vbios_version().ok(),
             architecture: (10 * capability.major + capability.minor).cast_unsigned(),
             memory_bytes: memory.as_ref().map_or(0, |memory| memory.total),
             used_bytes: memory.map_or(0, |memory| memory.used),
-            mig,
             processes: device
                 .running_compute_processes()
                 .unwrap_or_default()
@@ -211,12 +153,12 @@ impl<'m> ManagedGpu<'m> {
             shutdown_celsius: device.temperature_threshold(TemperatureThreshold::Shutdown).ok(),
             best_link: best_link.map(|(generation, width)| Link { generation, width }),
             gpu_generation: gpu_generation.ok(),
-            nvlinks: self.peer_links().iter().filter(|link| link.is_up).count() as u32,
-            has_xid_events: self.xid_events().is_some(),
+            peer_links: self.peer_links().iter().filter(|link| link.is_up).count() as u32,
+            tells_of_faults: self.xid_events().is_some(),
         })
     }
 
-    pub fn peer_links(&self) -> Vec<PeerLink> {
+    fn peer_links(&self) -> Vec<PeerLink> {
         const SWITCH: u32 = 2;
         let describe = |index| {
             let (link, mut kind) = (self.device.link_wrapper_for(index), 0);
@@ -231,26 +173,13 @@ impl<'m> ManagedGpu<'m> {
                 remote: link.remote_pci_info().ok().and_then(|remote| remote.bus_id.parse().ok()),
                 errors: counts.reduce(u64::saturating_add),
                 recoveries: link.error_counter(ErrorCounter::DlRecovery).ok(),
+                ..PeerLink::default()
             })
         };
         (0..MOST_NVLINKS).filter_map(describe).collect()
     }
 
-    fn remapping(&self) -> Result<Remapping, NvmlError> {
-        let (mut corrected_rows, mut uncorrectable_rows, mut pending, mut failed) = (0, 0, 0, 0);
-        raw!(self, nvmlDeviceGetRemappedRows(&mut corrected_rows, &mut uncorrectable_rows, &mut pending, &mut failed))?;
-        Ok(Remapping { corrected_rows, uncorrectable_rows, pending: pending != 0, failed: failed != 0 })
-    }
-
-    fn sram_threshold_exceeded(&self) -> Result<bool, NvmlError> {
-        // NVML's structs start with their size and, in the top byte, their version. The flag comes last.
-        let mut status = [0_u64; size_of::<nvmlEccSramErrorStatus_t>() / 8];
-        status[0] = size_of_val(&status) as u64 | 1 << 24;
-        raw!(self, nvmlDeviceGetSramEccErrorStatus(status.as_mut_ptr().cast()))?;
-        Ok(status[std::mem::offset_of!(nvmlEccSramErrorStatus_t, bThresholdExceeded) / 8] as u32 != 0)
-    }
-
-    pub fn health(&self) -> Health {
+    fn health(&self) -> Health {
         let (device, mut unreadable) = (&self.device, Vec::new());
         let errors = |kind, counter| device.total_ecc_errors(kind, counter);
         let list = &mut unreadable;
@@ -268,11 +197,11 @@ impl<'m> ManagedGpu<'m> {
             pcie_replays: optional("PCIe replays", device.pcie_replay_counter(), list),
             power_limit_watts: optional("power limit", device.enforced_power_limit(), list).map(|limit| limit / 1000),
             unreadable,
+            ..Health::default()
         }
     }
 
-    /// Fails only when the GPU is gone.
-    pub fn sample(&self) -> Result<Sample> {
+    fn sample(&self) -> Result<Sample> {
         let device = &self.device;
         let celsius = match device.temperature(TemperatureSensor::Gpu) {
             Err(cause @ (NvmlError::GpuLost | NvmlError::ResetRequired)) => return Err(error("read a sensor", &cause)),
@@ -297,14 +226,15 @@ impl<'m> ManagedGpu<'m> {
             throttle: device.current_throttle_reasons().ok().map(|reasons| reasons.bits()),
             corrected: device.total_ecc_errors(MemoryError::Corrected, EccCounter::Volatile).ok(),
             uncorrectable: device.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile).ok(),
+            erring: Vec::new(),
             link: link.map(|(generation, width)| Link { generation, width }),
             processes: device.running_compute_processes().ok().map(|processes| processes.len()),
         })
     }
 
-    /// `None` where the driver gives no events.
-    pub fn xid_events(&self) -> Option<XidEvents<'m>> {
+    fn xid_events(&self) -> Option<XidEvents> {
         let set = self.device.nvml().create_event_set().ok()?;
-        self.device.register_events(EventTypes::CRITICAL_XID_ERROR, set).ok().map(XidEvents)
+        let events = self.device.register_events(EventTypes::CRITICAL_XID_ERROR, set).ok()?;
+        Some(Box::new(move || drain(&events)))
     }
 }

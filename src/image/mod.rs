@@ -210,9 +210,12 @@ impl Payload {
         Err(no_trailer())
     }
 
-    /// The module for a CUDA GPU: the newest cubin of its generation that it can run, else PTX for the driver to
+    /// An AMD GPU has its own code object. A CUDA GPU takes the newest cubin of its generation that it can run, else PTX for the driver to
     /// compile. `None` for a GPU older than Ampere.
-    pub fn cuda_module(&self, architecture: u32) -> Option<&[u8]> {
+    pub fn module(&self, architecture: u32) -> Option<&[u8]> {
+        if architecture >= 10_000 {
+            return self.kernels.get(&format!("hip/{}.hsaco", crate::gpu::architecture_name(architecture)));
+        }
         let exact = format!("cuda/sm_{architecture}a.cubin");
         let compatible = (architecture / 10 * 10..=architecture).rev().map(|older| format!("cuda/sm_{older}.cubin"));
         let portable = (architecture >= 80).then(|| "cuda/compute_80.ptx".to_owned());
@@ -270,8 +273,8 @@ mod tests {
             (130, "compute_80.ptx"),
         ] {
             let expected = payload.kernels.get(&format!("cuda/{file}")).unwrap();
-            assert!(payload.cuda_module(architecture) == Some(expected), "sm_{architecture}");
+            assert!(payload.module(architecture) == Some(expected), "sm_{architecture}");
         }
-        assert!(payload.cuda_module(75).is_none());
+        assert!(payload.module(75).is_none());
     }
 }

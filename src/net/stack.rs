@@ -1,4 +1,4 @@
-//! Chooses the NCCL and the plugin to test. One that was added to the image comes first, then the node's, then ours.
+//! Chooses the HIP, NCCL and plugin to use. One that was added to the image comes first, then the node's, then ours.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -10,6 +10,7 @@ use crate::image::{self, Payload};
 
 const NCCL_NAMES: [&str; 2] = ["libnccl.so", "librccl.so"];
 const PLUGIN_NAMES: [&str; 4] = ["libnccl-net-ofi.so", "libnccl-net-aws-ofi.so", "libnccl-net.so", "librccl-net.so"];
+const HIP_NAMES: [&str; 4] = ["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5", "libamdhip64.so"];
 const LIBFABRIC: &str = "libfabric.so.1";
 const VERBS: &str = "libibverbs.so.1";
 /// The kernel's drivers for which the image has the other half.
@@ -39,6 +40,7 @@ pub enum Origin {
 
 #[derive(Default)]
 pub struct Stack {
+    pub hip: Option<Library>,
     pub nccl: Option<Library>,
     /// Its paths start with those of the libfabric that it runs on.
     pub plugin: Option<Library>,
@@ -59,6 +61,12 @@ fn folders(is_live: bool) -> Vec<PathBuf> {
         for list in lists.iter().filter_map(|list| std::fs::read_to_string(list.path()).ok()) {
             folders.extend(list.lines().map(str::trim).filter(|line| line.starts_with('/')).map(PathBuf::from));
         }
+        // /opt/rocm comes first, and then the versioned folders from the newest on.
+        let mut rocm =
+            Vec::from_iter(std::fs::read_dir("/opt").into_iter().flatten().flatten().map(|entry| entry.path()));
+        rocm.retain(|folder| folder.to_string_lossy().starts_with("/opt/rocm-"));
+        rocm.sort();
+        folders.extend(["/opt/rocm".into()].iter().chain(rocm.iter().rev()).map(|folder: &PathBuf| folder.join("lib")));
         folders.extend(SYSTEM_FOLDERS.map(PathBuf::from));
     }
     folders.retain(|folder| !folder.as_os_str().is_empty());
@@ -92,7 +100,9 @@ impl Stack {
         let wanted = wanted.or(names.first().filter(|_| names.len() == 1)).ok_or_else(lacks)?;
         // Nothing links the drivers of verbs. They make themselves known when they are loaded.
         let drivers = names.iter().filter(|name| pack == "libfabric" && *name != LIBFABRIC);
-        let placed = drivers.chain([wanted]).try_for_each(|name| shelf.place(name, origin));
+        // HIP opens its code object manager by name.
+        let manager = names.iter().find(|name| name.starts_with("libamd_comgr"));
+        let placed = drivers.chain(manager).chain([wanted]).try_for_each(|name| shelf.place(name, origin));
         placed.map_err(|source| image::Error::File { path: format!("pack {pack}").into(), source })?;
         Ok(shelf.finish(wanted).map(|(library, files)| {
             self.files.extend(files);
@@ -100,9 +110,17 @@ impl Stack {
         }))
     }
 
-    pub fn find_nccl(&mut self, payload: &Payload, is_live: bool) -> image::Result<()> {
+    pub fn find_hip(&mut self, payload: &Payload, is_live: bool) -> image::Result<()> {
+        let added = self.take(payload, "hip", &HIP_NAMES, Origin::Added)?;
+        self.hip = added.or_else(|| on_node(&folders(is_live), &HIP_NAMES, |_, _| true));
+        Ok(())
+    }
+
+    pub fn find_nccl(&mut self, payload: &Payload, is_live: bool, is_amd: bool) -> image::Result<()> {
         let added = self.take(payload, "nccl", &NCCL_NAMES, Origin::Added)?;
-        self.nccl = added.or_else(|| on_node(&folders(is_live), &["libnccl.so.2"], |_, _| true));
+        self.nccl = added.or_else(|| {
+            on_node(&folders(is_live), &[if is_amd { "librccl.so.1" } else { "libnccl.so.2" }], |_, _| true)
+        });
         Ok(())
     }
 
@@ -155,6 +173,6 @@ impl Stack {
     }
 
     pub fn libraries(&self) -> impl Iterator<Item = &Library> {
-        [&self.nccl, &self.plugin, &self.libfabric, &self.verbs, &self.own_plugin].into_iter().flatten()
+        [&self.hip, &self.nccl, &self.plugin, &self.libfabric, &self.verbs, &self.own_plugin].into_iter().flatten()
     }
 }

@@ -232,6 +232,7 @@ impl Root {
             firmware: either("Video BIOS", "vbios_version"),
             uuid: either("GPU UUID", "unique_id"),
             serial: self.text(format!("{folder}/serial_number")),
+            bytes: self.number(format!("{folder}/mem_info_vram_total")),
             ..Card::on_bus(Kind::Gpu, device)
         }
     }

@@ -81,6 +81,10 @@ impl Inventory {
         }
     }
 
+    pub fn has_amd_gpu(&self) -> bool {
+        self.gpus.iter().any(|gpu| gpu.vendor.as_deref() == Some("amd"))
+    }
+
     pub fn of_kind(&self, kind: Kind) -> &[Card] {
         [&self.gpus, &self.nvswitches, &self.nics, &self.drives][kind as usize]
     }

@@ -73,6 +73,17 @@ pub enum Vendor {
     Amd,
 }
 
+impl Vendor {
+    /// The kernel's.
+    pub fn driver(self) -> &'static str {
+        ["nvidia", "amdgpu"][self as usize]
+    }
+
+    pub fn runtime(self) -> &'static str {
+        ["CUDA", "HIP"][self as usize]
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct BusGpu {
     pub pci: PciAddress,
@@ -170,6 +181,15 @@ impl Root {
         }
     }
 
+    /// The two ends of the link in a card's slot, or only its own. An AMD GPU lies behind bridges of its own.
+    pub fn slot_ends(&self, pci: PciAddress) -> Vec<PciDevice> {
+        let device = |pci| self.pci_device(pci, &[format!("{DEVICES}/{pci}")]);
+        let mut path =
+            Vec::from_iter(std::iter::successors(Some(device(pci)), |below| below.parent.map(device)).take(4));
+        let own = path.iter().take_while(|each| each.vendor() == path[0].vendor()).count();
+        path.drain(own - 1..).take(2).collect()
+    }
+
     /// For a copy that has lost its symbolic links.
     fn join_by_bus_numbers(&self, devices: &mut [PciDevice]) {
         let below = |bridge: &PciDevice| {
@@ -205,14 +225,17 @@ impl Root {
                 id: device.id.clone()?,
                 driver: device.driver.clone(),
                 local_cpus: Vec::from_iter(cpus.unwrap_or_default().0),
-                hidden: device.driver.as_deref() == Some("nvidia") && self.is_hidden(pci),
+                hidden: device.driver.as_deref() == Some(vendor.driver()) && self.is_hidden(pci, vendor),
             })
         };
         devices.iter().filter_map(gpu).collect()
     }
 
     /// Asks for permission only, since opening the device of a broken GPU can hang.
-    fn is_hidden(&self, pci: PciAddress) -> bool {
+    fn is_hidden(&self, pci: PciAddress, vendor: Vendor) -> bool {
+        if vendor == Vendor::Amd {
+            return self.kfd_cards().is_some_and(|cards| !cards.contains_key(&pci));
+        }
         match self.field(format!("proc/driver/nvidia/gpus/{pci}/information"), "Device Minor") {
             Some(minor) => !self.may_use(format!("dev/nvidia{minor}")),
             None => self.try_list("proc/driver/nvidia").is_some(),

@@ -97,7 +97,7 @@ impl Root {
         self.record(|capture| capture.add_file(path, bytes));
     }
 
-    pub(super) fn bytes(&self, path: impl AsRef<str>) -> Option<Vec<u8>> {
+    pub fn bytes(&self, path: impl AsRef<str>) -> Option<Vec<u8>> {
         let mut bytes = Vec::new();
         self.stream(path.as_ref())?.take(LARGEST_FILE_BYTES).read_to_end(&mut bytes).ok()?;
         self.keep(path.as_ref(), &bytes);
@@ -109,7 +109,7 @@ impl Root {
         Some(String::from_utf8_lossy(&self.bytes(path)?).trim().to_owned()).filter(|text| !text.is_empty())
     }
 
-    pub(super) fn number<T: FromStr>(&self, path: impl AsRef<str>) -> Option<T> {
+    pub fn number<T: FromStr>(&self, path: impl AsRef<str>) -> Option<T> {
         self.text(path)?.parse().ok()
     }
 
@@ -136,7 +136,7 @@ impl Root {
         Some(names)
     }
 
-    pub(super) fn list(&self, path: impl AsRef<str>) -> Vec<String> {
+    pub fn list(&self, path: impl AsRef<str>) -> Vec<String> {
         self.try_list(path).unwrap_or_default()
     }
 

@@ -68,8 +68,10 @@ fn statements(inventory: &Inventory) -> Statements {
         state(&format!("{key}.pcie_width"), link.map(|link| link.width.into()));
     }
     let links = inventory.gpus.iter().map(|gpu| gpu.peer_links.unwrap_or(0)).min();
-    let is_amd = inventory.gpus.iter().any(|gpu| gpu.vendor.as_deref() == Some("amd"));
-    state(if is_amd { "gpu.xgmi_links" } else { "gpu.nvlinks" }, links.and_then(|links| counted(links as usize)));
+    state(
+        if inventory.has_amd_gpu() { "gpu.xgmi_links" } else { "gpu.nvlinks" },
+        links.and_then(|links| counted(links as usize)),
+    );
 
     let ports: Vec<_> = chosen(inventory, Kind::Nic).into_iter().flat_map(|nic| &nic.ports).collect();
     state("nic.link_layer", ports.first().and_then(|port| port.link_layer.clone()).map(Value::from));

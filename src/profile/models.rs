@@ -11,15 +11,20 @@ pub struct Model {
     #[serde(rename = "format")]
     _format: u32,
     pub name: String,
-    /// The one file with no PCI id holds the loose floors of every other model.
-    pci_id: Option<String>,
+    /// Each is a whole id, or its start. The one file with none holds the loose floors of every other model.
+    pci_ids: Vec<String>,
+    /// The default limit; with none, any.
     power_watts: Option<u32>,
     /// Where the floors come from, and how many cards were measured for them.
     pub source: String,
     pub cards: u32,
     /// The speeds of a typical card, and the share of them that every card must reach.
+    #[serde(default)]
     pub typical: Floors,
+    #[serde(default)]
     least_share: f64,
+    /// In GB/s, of a copy engine's copy one way between two GPUs that a link joins.
+    pub least_peer_copy: Option<f64>,
 }
 
 impl Model {
@@ -28,12 +33,12 @@ impl Model {
     }
 
     pub fn is_calibrated(&self) -> bool {
-        self.pci_id.is_some()
+        self.cards > 0
     }
 }
 
 pub struct Models {
-    calibrated: Vec<Model>,
+    named: Vec<Model>,
     other: Model,
 }
 
@@ -41,20 +46,23 @@ impl Models {
     pub fn load(topology: &Files) -> Result<Self, Error> {
         let files = topology.iter().filter(|(name, _)| name.starts_with("gpus/"));
         let models = files.map(|(name, bytes)| parse(&format!("topology/{name}"), bytes));
-        let (calibrated, mut others): (Vec<Model>, Vec<Model>) =
-            models.collect::<Result<Vec<Model>, Error>>()?.into_iter().partition(Model::is_calibrated);
+        let (named, mut others): (Vec<Model>, Vec<Model>) =
+            models.collect::<Result<Vec<Model>, Error>>()?.into_iter().partition(|model| !model.pci_ids.is_empty());
         let missing = || Error { file: "topology/gpus".into(), problem: "no file holds the loose floors".into() };
-        Ok(Self { calibrated, other: others.pop().ok_or_else(missing)? })
+        Ok(Self { named, other: others.pop().ok_or_else(missing)? })
     }
 
     #[cfg(test)]
     pub fn all(&self) -> impl Iterator<Item = &Model> {
-        self.calibrated.iter().chain([&self.other])
+        self.named.iter().chain([&self.other])
     }
 
     /// The same chip is sold at several power limits, and sustained speed follows the limit.
     pub fn find(&self, pci_id: &str, power_watts: Option<u32>) -> &Model {
-        let matches = |model: &&Model| model.pci_id.as_deref() == Some(pci_id) && model.power_watts == power_watts;
-        self.calibrated.iter().find(matches).unwrap_or(&self.other)
+        let fit = |model: &Model| {
+            let starts = model.pci_ids.iter().filter(|start| pci_id.starts_with(*start));
+            starts.map(String::len).max().filter(|_| model.power_watts.is_none() || model.power_watts == power_watts)
+        };
+        self.named.iter().filter(|model| fit(model).is_some()).max_by_key(|model| fit(model)).unwrap_or(&self.other)
     }
 }

@@ -122,7 +122,7 @@ codes! {
     WrongPart "wrong-part" Fail "Have the part that was ordered fitted.";
     WrongVersion "wrong-version" Fail "Have the agreed version installed.";
     Misplaced "misplaced" Fail "Have the card moved to its slot, and check the BIOS's NUMA settings.";
-    PeerLinksDown "peer-links-down" Fail "Make sure that Fabric Manager runs, and power-cycle the node. If links stay down, have the GPU or the baseboard replaced.";
+    PeerLinksDown "peer-links-down" Fail "Where there are NVSwitches, make sure that Fabric Manager runs. Then power-cycle the node. If links stay down, have the GPU or the baseboard replaced.";
     SlowLink "slow-link" Fail RESEAT_LINK;
     PeerCopyError "peer-copy-error" Fail RESEAT_LINK;
     PeerLinkErrors "peer-link-errors" Fail RESEAT_LINK;
@@ -152,12 +152,14 @@ codes! {
 
     NoGpu "no-gpu" Incomplete "If the node should have GPUs, check the baseboard and its power. If not, pass --allow-no-gpu.";
     BusUnreadable "bus-unreadable" Incomplete "Run on the host itself, or mount /sys in the container.";
-    DriverMissing "driver-missing" Incomplete "Install and load the NVIDIA driver, 525 or later. If its libraries lie in an unusual folder, set LD_LIBRARY_PATH.";
+    DriverMissing "driver-missing" Incomplete "Install and load NVIDIA's driver, 525 or later, or amdgpu. If the libraries lie in an unusual folder, set LD_LIBRARY_PATH.";
     DriverMismatch "driver-mismatch" Incomplete "Reboot, so that the kernel module matches the libraries, or reinstall the driver (525 or later).";
-    OtherDriver "other-driver" Incomplete "Bind this GPU to the NVIDIA driver, or run inside the virtual machine that has it.";
-    GpuHidden "gpu-hidden" Incomplete "Give the container or the job all of the node's GPUs.";
+    RuntimeMissing "runtime-missing" Incomplete "Install the HIP runtime of ROCm 5.7 or later (7 for MI350), or carry one in with `qualify image add hip=DIR`. If it lies in an unusual folder, set LD_LIBRARY_PATH.";
+    OtherDriver "other-driver" Incomplete "Bind this GPU to its maker's driver, or run inside the virtual machine that has it.";
+    GpuHidden "gpu-hidden" Incomplete "Give the container or the job all of the node's GPUs. For AMD's, the user must be in the group render.";
     Unsupported "gpu-unsupported" Incomplete "Test this GPU with another tool.";
     Mig "mig-enabled" Incomplete "Turn MIG off on this GPU and run again.";
+    Partitioned "gpu-partitioned" Incomplete "Set this GPU's compute partition to SPX, as with `amd-smi set --compute-partition SPX`, and run again.";
     FabricManager "fabric-manager" Incomplete "Start nvidia-fabricmanager, in the version of the driver, and run again.";
     InUse "gpu-in-use" Incomplete "Wait for the other work to end, and run again.";
     CouldNotRun "could-not-run" Incomplete "Remove the cause and run again.";
@@ -198,7 +200,7 @@ codes! {
     DimmsDiffer "dimms-differ" Warn "Check the DIMMs against the order.";
     Acs "acs-redirect" Warn "Turn ACS off on this port, unless the node hosts virtual machines: it slows traffic between GPUs and NICs, or hangs it.";
     Iommu "iommu-translating" Warn "Boot with iommu=pt, unless the node hosts virtual machines.";
-    NoGpuDirect "no-gpu-direct" Warn "Load nvidia-peermem, or use the open kernel modules on Linux 5.12 or later.";
+    NoGpuDirect "no-gpu-direct" Warn "Load nvidia-peermem, or use NVIDIA's open kernel modules or amdgpu on Linux 5.12 or later.";
     LockedMemory "locked-memory" Warn "Set memlock to unlimited for the users who run jobs.";
     Governor "cpu-governor" Warn "Set the governor to performance.";
     UnevenHost "uneven-host" Warn "Run again on a quiet node. In a virtual machine or under a quota, other tenants can cause this.";
@@ -210,6 +212,7 @@ codes! {
     PluginUnusable "plugin-unusable" Warn "If jobs are meant to use this plugin, check its libfabric and CUDA runtime. NCCL falls back to sockets in silence.";
     FabricCongested "fabric-congested" Warn "Expect this of a fabric that is oversubscribed or in use. Otherwise check its routing, and the links between its switches.";
     HidingSetting "hiding-setting" Warn "Remove or correct the setting.";
+    Unproven "not-run-on-hardware" Warn "Confirm a failure with AMD's own tools before returning a part.";
     JournalAtRisk "journal-at-risk" Warn "Give --out a folder on a disk with free space.";
 
     NotCalibrated "not-calibrated" Info "For a tight limit, put floors from a known-good node into a profile.";

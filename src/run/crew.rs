@@ -38,8 +38,8 @@ pub enum Deadline {
 
 pub struct Assignment<'a> {
     pub order: Order,
-    /// The UUIDs of the GPUs that it sees.
-    pub gpus: Vec<&'a str>,
+    /// The UUIDs of the GPUs that CUDA shows it, or `None` to hide none.
+    pub gpus: Option<Vec<&'a str>>,
     pub environment: &'a [(String, String)],
     pub module: &'a [u8],
     pub deadline: Deadline,
@@ -117,7 +117,7 @@ impl Crew {
         id: WorkerId,
         Assignment { order, gpus, environment, module, deadline, team }: Assignment,
     ) -> Result<(), String> {
-        let process = self.launcher.start(&gpus, environment)?;
+        let process = self.launcher.start(gpus.as_deref(), environment)?;
         let mut socket = process.socket.try_clone().map_err(|error| error.to_string())?;
         let (sender, module) = (self.channel.0.clone(), module.to_vec());
         // Writing the order can block as well, so this thread does both.

@@ -180,7 +180,7 @@ impl Fold {
         let part = |id: &String| {
             let (kind, place) = whole_part(id).split_once(':').unwrap_or((NODE, ""));
             let (kind, parent) = match (kind, whole_part(id) != id) {
-                ("gpu", true) if id.contains("/nvlink") => ("link", whole_part(id)),
+                ("gpu", true) if id.contains("/nvlink") || id.contains("/xgmi") => ("link", whole_part(id)),
                 ("plugin" | "host", true) => ("port", whole_part(id)),
                 ("gpu", true) => ("sm", whole_part(id)),
                 ("nic", true) => ("port", whole_part(id)),

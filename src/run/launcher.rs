@@ -14,6 +14,8 @@ use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 
 /// Where containers and some systems put the driver's libraries without telling the dynamic loader.
 const DRIVER_FOLDERS: [&str; 3] = ["/usr/local/nvidia/lib64", "/run/opengl-driver/lib", "/usr/lib/wsl/lib"];
+/// Tells ROCm which way of sharing memory between processes the kernel has.
+const SHARING_MODE: &str = "HSA_ENABLE_IPC_MODE_LEGACY";
 const OUTPUT_KEPT_BYTES: u64 = 600;
 
 pub struct Process {
@@ -103,11 +105,13 @@ impl Launcher {
             .filter(|folder| !folder.as_os_str().is_empty() && !folder.ends_with("stubs"));
         let known = DRIVER_FOLDERS.map(PathBuf::from).into_iter().filter(|folder| folder.join("libcuda.so.1").exists());
         let library_path = std::env::join_paths(inherited.chain(known)).unwrap_or_default();
-        Self { program, library_path, inherited: std::env::vars_os().filter(|_| inherit).collect() }
+        let is_kept = |name: &str| name == SHARING_MODE || inherit && !name.ends_with("_VISIBLE_DEVICES");
+        let inherited = std::env::vars_os().filter(|(name, _)| is_kept(&name.to_string_lossy())).collect();
+        Self { program, library_path, inherited }
     }
 
-    /// Starts a worker to which CUDA shows only the GPUs with these UUIDs.
-    pub fn start(&self, gpus: &[&str], environment: &[(String, String)]) -> Result<Process, String> {
+    /// Starts a worker to which CUDA shows only the GPUs with these UUIDs. HIP reads the same variable.
+    pub fn start(&self, gpus: Option<&[&str]>, environment: &[(String, String)]) -> Result<Process, String> {
         let program = self.program.as_ref().map_err(Clone::clone)?;
         let start = || -> io::Result<Process> {
             let (socket, theirs) = UnixStream::pair()?;
@@ -118,7 +122,7 @@ impl Launcher {
                 .env_clear()
                 .envs(self.inherited.iter().cloned())
                 .env("LD_LIBRARY_PATH", &self.library_path)
-                .env("CUDA_VISIBLE_DEVICES", gpus.join(","))
+                .envs(gpus.map(|gpus| ("CUDA_VISIBLE_DEVICES", gpus.join(","))))
                 .envs(environment.iter().cloned())
                 // The driver would otherwise keep compiled PTX in the user's home.
                 .env("CUDA_CACHE_DISABLE", "1")

@@ -1,4 +1,4 @@
-//! Watches every GPU for the whole run, through one NVML worker each.
+//! Watches every GPU for the whole run, through one worker each.
 
 use std::collections::BTreeMap;
 

@@ -27,9 +27,9 @@ impl Site {
         // EFA is not IP, so nothing listens on a network. With verbs, rdma_cm would.
         let has_efa = root.is_live() && inventory.ports().any(|(card, _)| card.is_efa());
         let provider = request.provider.clone().unwrap_or(if has_efa { "efa" } else { "tcp" }.into());
-        let mut stack = Stack::default();
+        let mut stack = std::mem::take(&mut self.outfit.stack);
         if uses(Uses::Nccl) {
-            stack.find_nccl(payload, root.is_live())?;
+            stack.find_nccl(payload, root.is_live(), inventory.has_amd_gpu())?;
         }
         if uses(Uses::Verbs) && root.is_live() && inventory.ports().next().is_some() {
             stack.find_verbs(payload, inventory.ports().filter_map(|(card, _)| card.driver.as_deref()))?;
@@ -43,8 +43,9 @@ impl Site {
         if uses(Uses::Plugin) && (for_rdma || request.fabric.is_none()) {
             stack.find_plugin(payload, root.is_live(), request.own_plugin, for_rdma)?;
         }
-        self.outfit =
-            Outfit { stack, provider, variables: root.nccl_variables(), hangs: KnownHang::load(&payload.topology)? };
+        // The list is of NVIDIA's builds.
+        let hangs = if inventory.has_amd_gpu() { Vec::new() } else { KnownHang::load(&payload.topology)? };
+        self.outfit = Outfit { stack, provider, variables: root.nccl_variables(), hangs };
         Ok(())
     }
 
@@ -57,8 +58,12 @@ impl Site {
             is_live: self.root.is_live(),
             uncabled: &self.uncabled,
             stack,
+            models: &self.models,
             agreed: &self.profile.software,
-            driver: self.inventory.host.versions.get("nvidia").map(String::as_str),
+            driver: ["nvidia", "amdgpu"]
+                .iter()
+                .find_map(|name| self.inventory.host.versions.get(*name))
+                .map(String::as_str),
             provider,
             variables,
             hangs,

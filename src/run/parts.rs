@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use super::Site;
 use crate::checks::detect::{Sighting, Survey};
 use crate::node::{Card, Inventory};
-use crate::profile::{Model, Models};
 use crate::report::{NODE, Part};
 
 fn details<const N: usize>(details: [(&str, Option<String>); N]) -> BTreeMap<String, String> {
@@ -14,11 +13,6 @@ fn details<const N: usize>(details: [(&str, Option<String>); N]) -> BTreeMap<Str
 
 fn gibibytes(bytes: u64) -> String {
     format!("{:.1} GiB", bytes as f64 / f64::from(1 << 30))
-}
-
-pub fn model<'m>(gpu: &Sighting, models: &'m Models) -> &'m Model {
-    let id = gpu.bus.as_ref().map_or("", |bus| &bus.id);
-    models.find(id, gpu.identity().and_then(|identity| identity.default_power_watts))
 }
 
 fn node(Site { inventory, profile, .. }: &Site) -> Part {
@@ -72,11 +66,11 @@ fn card(card: &Card, inventory: &Inventory) -> Part {
 fn gpu(gpu: &Sighting, Site { inventory, models, .. }: &Site) -> Part {
     let unlisted = Card { pci: Some(gpu.pci), ..Card::default() };
     let mut part = card(inventory.card_at(gpu.pci).unwrap_or(&unlisted), inventory);
-    let (Some(identity), model) = (gpu.identity(), model(gpu, models)) else { return part };
+    let (Some(identity), model) = (gpu.identity(), gpu.model(models)) else { return part };
     let product = gpu.bus.as_ref().map_or(&identity.name, |bus| &bus.id);
     part.class = Some(format!("{product} at {} W", identity.default_power_watts.unwrap_or(0)));
     (part.serial, part.uuid, part.model) =
-        (identity.serial.clone(), Some(identity.uuid.clone()), Some(identity.name.clone()));
+        (identity.serial.clone(), identity.uuid.clone(), Some(identity.name.clone()));
     part.details.extend(details([
         ("SMs", gpu.properties().map(|properties| properties.sms.to_string())),
         ("PCIe", identity.best_link.map(|link| link.to_string())),

@@ -8,8 +8,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::checks::{Settings, selftest, shootout};
-use crate::gpu::nvml::{Health, Sample};
+use crate::gpu::management::{Health, Sample};
 use crate::gpu::{self, Properties};
+use crate::net::Library;
 use crate::node::PciAddress;
 
 /// The first line. The bytes of the kernel module follow it.
@@ -21,9 +22,21 @@ pub struct Order {
     pub cpus: Vec<usize>,
     /// The place of its own GPU among those that it sees.
     pub ordinal: usize,
+    /// `None` unless its GPU is AMD's.
+    pub amd: Option<Amd>,
     pub rank: usize,
     pub ranks: usize,
     pub module_bytes: usize,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Amd {
+    /// As `--root` gives it.
+    pub root: Option<PathBuf>,
+    pub hip: Option<Library>,
+    pub architecture: u32,
+    /// The GPUs that it sees. HIP shows it all, since partitions and some virtual functions have no id of their own.
+    pub seen: Vec<PciAddress>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -32,7 +45,7 @@ pub enum Task {
     List,
     /// Reports the GPU's `Identity`.
     Describe(PciAddress),
-    /// Opens the GPU in CUDA, and reports a [`Probe`].
+    /// Opens the GPU in CUDA or HIP, and reports a [`Probe`].
     Probe,
     /// Reports [`Watch`]es until it is told to go on.
     Watch(PciAddress),

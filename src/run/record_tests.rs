@@ -1,6 +1,6 @@
 use super::*;
 use crate::checks::Judgement;
-use crate::gpu::nvml::Sample;
+use crate::gpu::management::Sample;
 use crate::gpu::timing::Rate;
 use crate::report::{Code, Finding, Part, Verdict};
 use crate::run::telemetry::Telemetry;

@@ -13,8 +13,8 @@ use serde_json::Value;
 use super::crew::{Assignment, Crew, Deadline, Event, WorkerId};
 use super::launcher::Launcher;
 use super::outfit::Outfit;
-use super::protocol::{Listing, Order, Probe, Task};
-use super::{Error, Request, parts};
+use super::protocol::{Amd, Listing, Order, Probe, Task};
+use super::{Error, Request};
 use crate::checks::Judgement;
 use crate::checks::detect::{Sighting, Survey};
 use crate::checks::failure::Failure;
@@ -23,7 +23,7 @@ use crate::checks::team::Member;
 use crate::image::Payload;
 use crate::node::{Inventory, NcclFile, PciAddress, Root, Vendor};
 use crate::profile::{Models, Platforms, Profile};
-use crate::report::Code;
+use crate::report::{Code, Finding, NODE};
 
 /// Enough for a driver to start eight GPUs that it had shut down, or to compile PTX.
 const PATIENCE_SECONDS: u32 = 90;
@@ -33,12 +33,13 @@ pub struct Site {
     pub payload: Payload,
     pub models: Models,
     pub root: Root,
+    root_path: Option<PathBuf>,
     pub inventory: Inventory,
     /// The user's, over the node's platform.
     pub profile: Profile,
     nccl_file: Option<NcclFile>,
     pub(super) uncabled: Vec<String>,
-    /// The GPUs that NVML has, once they have been surveyed.
+    /// The GPUs that their driver has, once they have been surveyed.
     watched: Option<Vec<PciAddress>>,
     pub(super) crew: Crew,
     pub patience: Duration,
@@ -72,8 +73,13 @@ impl Site {
             return Err(Error::Usage(format!("--uncabled {unknown}: there is no such port; the node has [{ports}]")));
         }
         let patience = profile.patience_seconds.unwrap_or(PATIENCE_SECONDS);
+        let mut outfit = Outfit::default();
+        if inventory.has_amd_gpu() {
+            outfit.stack.find_hip(&payload, root.is_live())?;
+        }
         Ok(Self {
-            outfit: Outfit::default(),
+            outfit,
+            root_path: request.root.clone(),
             models: Models::load(&payload.topology)?,
             nccl_file: root.nccl_file(),
             uncabled: request.uncabled.clone(),
@@ -129,16 +135,24 @@ impl Site {
         let (seen, ordinal) = if member.sees_all { (gpus, member.gpu.unwrap_or(0)) } else { (gpu.as_slice(), 0) };
         let identity = gpu.and_then(Sighting::identity);
         let module =
-            identity.and_then(|identity| self.module.as_deref().or(self.payload.cuda_module(identity.architecture)));
+            identity.and_then(|identity| self.module.as_deref().or(self.payload.module(identity.architecture)));
         let module = module.unwrap_or_default();
         let cpus = member.cpus.clone().or_else(|| Some(gpu?.bus.as_ref()?.local_cpus.clone())).unwrap_or_default();
         let team =
             if let Task::Check { id, .. } = &task { crate::checks::find(id).map_or("", |check| check.id) } else { "" };
-        let order =
-            Order { supervisor: std::process::id(), task, cpus, ordinal, rank, ranks, module_bytes: module.len() };
+        let subject =
+            if let Task::Describe(pci) | Task::Watch(pci) = task { Some(pci) } else { gpu.map(|gpu| gpu.pci) };
+        let is_amd = subject.and_then(|pci| self.inventory.device(pci)?.gpu_vendor()) == Some(Vendor::Amd);
+        let amd = is_amd.then(|| Amd {
+            root: self.root_path.clone(),
+            hip: self.outfit.stack.hip.clone().filter(|_| gpu.is_some()),
+            architecture: identity.map_or(0, |identity| identity.architecture),
+            seen: seen.iter().map(|gpu| gpu.pci).collect(),
+        });
+        let (supervisor, module_bytes) = (std::process::id(), module.len());
         self.crew.start(Assignment {
-            order,
-            gpus: seen.iter().filter_map(|gpu| gpu.identity()).map(|identity| identity.uuid.as_str()).collect(),
+            order: Order { supervisor, task, cpus, ordinal, amd, rank, ranks, module_bytes },
+            gpus: (!is_amd).then(|| seen.iter().filter_map(|gpu| gpu.identity()?.uuid.as_deref()).collect()),
             environment: &member.environment,
             module,
             deadline,
@@ -170,7 +184,7 @@ impl Site {
         Facts { inventory, profile: &self.profile, nccl_file, uncabled: &self.uncabled, watched }
     }
 
-    /// Asks the bus and NVML, and adds what NVML says to the inventory. Each GPU is asked through workers of its
+    /// Asks the bus and the drivers, and adds what NVML says to the inventory. Each GPU is asked through workers of its
     /// own, so that one which hangs, or has MIG on, hides no other.
     pub fn identify(&mut self) -> Survey {
         let bus = self.root.bus_gpus(self.inventory.pci_devices.as_deref().unwrap_or_default());
@@ -179,17 +193,16 @@ impl Site {
         self.libraries.extend(listing.iter().flat_map(|listing| listing.libraries.clone()));
         let driver = listing.and_then(|listing| listing.driver.map_err(Failure::Reported));
 
-        let unseen = |pci| Sighting { pci, bus: None, nvml: None, cuda: None };
+        let unseen = |pci| Sighting { pci, bus: None, described: None, opened: None };
         let mut gpus: BTreeMap<_, _> =
             driver.iter().flat_map(|(_, listed)| listed).map(|&pci| (pci, unseen(pci))).collect();
         gpus.extend(bus.into_iter().map(|bus| (bus.pci, Sighting { bus: Some(bus.clone()), ..unseen(bus.pci) })));
         let mut gpus: Vec<Sighting> = gpus.into_values().collect();
 
-        let is_nvidia = |gpu: &&mut Sighting| gpu.bus.as_ref().is_none_or(|bus| bus.vendor == Vendor::Nvidia);
-        let asked: Vec<&mut Sighting> = gpus.iter_mut().filter(|gpu| driver.is_ok() && is_nvidia(gpu)).collect();
+        let asked = Vec::from_iter(gpus.iter_mut().filter(|gpu| driver.is_ok() || gpu.vendor() == Vendor::Amd));
         let ids: Vec<WorkerId> =
             asked.iter().map(|gpu| self.start(Task::Describe(gpu.pci), None, [0, 1], self.deadline(0.0))).collect();
-        asked.into_iter().zip(self.answers(&ids, true)).for_each(|(gpu, identity)| gpu.nvml = Some(identity));
+        asked.into_iter().zip(self.answers(&ids, true)).for_each(|(gpu, identity)| gpu.described = Some(identity));
 
         let version_in_name =
             |path: &PathBuf| Some(path.file_name()?.to_str()?.strip_prefix("libnvidia-ml.so.")?.to_owned());
@@ -205,7 +218,7 @@ impl Site {
         survey
     }
 
-    /// Identifies the GPUs, and opens each in CUDA. Claims them for as long as the site lasts.
+    /// Identifies the GPUs, and opens each in CUDA or HIP. Claims them for as long as the site lasts.
     pub fn survey(&mut self) -> Survey {
         let claims = self.root.claim(self.inventory.gpus.iter().filter_map(|gpu| gpu.pci));
         let mut survey = Survey { another_run: claims.is_none(), ..self.identify() };
@@ -218,17 +231,23 @@ impl Site {
             asked.iter().map(|gpu| self.start(Task::Probe, Some(gpu), [0, 1], self.deadline(0.0))).collect();
         for (gpu, probe) in asked.into_iter().zip(self.answers::<Probe>(&ids, true)) {
             self.libraries.extend(probe.iter().flat_map(|probe| probe.libraries.clone()));
-            gpu.cuda = Some(probe.map(|probe| probe.properties));
+            gpu.opened = Some(probe.map(|probe| probe.properties));
         }
         self.watched = Some(survey.gpus.iter().filter(|gpu| gpu.identity().is_some()).map(|gpu| gpu.pci).collect());
         survey
+    }
+
+    /// What every report of this node must say.
+    pub fn caveat(&self) -> Option<Finding> {
+        let message = "qualify's AMD path has not yet run on AMD hardware. It has run only in an interpreter.";
+        self.inventory.has_amd_gpu().then(|| Finding::new(Code::Unproven, NODE, message))
     }
 
     /// What a survey means for `request`.
     pub fn judge(&self, survey: &Survey, request: &Request) -> Judgement {
         let mut judgement = survey.judge(self.profile.gpus, request.allow_no_gpu);
         for gpu in survey.usable() {
-            let model = parts::model(gpu, &self.models);
+            let model = gpu.model(&self.models);
             if request.is_resized() {
                 judgement.find(
                     Code::NotCalibrated,

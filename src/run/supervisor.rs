@@ -135,7 +135,7 @@ impl<'r> Supervisor<'r> {
         hot: bool,
     ) -> Judgement {
         let mut judgement = check.judge_reading(reading, subject);
-        let model = gpu.filter(|_| !self.request.is_resized()).map(|gpu| parts::model(gpu, &self.site.models));
+        let model = gpu.filter(|_| !self.request.is_resized()).map(|gpu| gpu.model(&self.site.models));
         for metric in &mut judgement.metrics {
             if hot && metric.least_share.is_some() {
                 metric.name += HOT;
@@ -315,6 +315,7 @@ fn record_survey(log: &mut Log, request: &Request, site: &Site, survey: Option<&
         libraries: site.libraries.iter().map(digest).chain(site.outfit.stack.libraries().map(named)).collect(),
         planned_seconds,
     });
+    site.caveat().into_iter().for_each(|caveat| log.judged(request.check_ids()[0], caveat.into()));
     let Some(survey) = survey.filter(|_| !site.is_interrupted()) else { return };
     log.judged(detect::ID, site.judge(survey, request));
     log.ran(detect::ID, 0.0, true, true);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::checks::health::SLOWED;
-use crate::gpu::nvml::Sample;
+use crate::gpu::management::Sample;
 use crate::node::Activity;
 use crate::report::NODE;
 

@@ -9,12 +9,15 @@ use std::time::Duration;
 
 use rustix::process::{Signal, set_parent_process_death_signal};
 
-use super::protocol::{GoOn, Listing, Message, Order, Probe, Task, Watch, receive, send};
+use super::protocol::{Amd, GoOn, Listing, Message, Order, Probe, Task, Watch, receive, send};
 use crate::checks::{self, Context, Link, selftest, shootout};
+use crate::gpu::amdgpu::Amdgpu;
 use crate::gpu::cuda::Cuda;
+use crate::gpu::hip::Hip;
+use crate::gpu::management::Managed;
 use crate::gpu::nvml::{self, Management};
 use crate::gpu::{Cause, Device, Error, Result};
-use crate::node::{PciAddress, pin_to};
+use crate::node::{PciAddress, Root, pin_to};
 
 const SAMPLE_PERIOD: Duration = Duration::from_millis(200);
 
@@ -43,7 +46,7 @@ fn driver_libraries() -> Vec<PathBuf> {
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
     let paths = maps.lines().filter_map(|line| Some(&line[line.find('/')?..]));
     let mut libraries: Vec<PathBuf> = paths
-        .filter(|path| ["/libcuda.", "/libnvidia-"].iter().any(|name| path.contains(name)))
+        .filter(|path| ["/libcuda.", "/libnvidia-", "/libhsa-runtime64."].iter().any(|name| path.contains(name)))
         .map(PathBuf::from)
         .collect();
     libraries.dedup();
@@ -61,14 +64,13 @@ fn list(line: &Line, context: &Context) -> Result<()> {
 }
 
 fn watch(pci: &PciAddress, line: &Line, context: &Context) -> Result<()> {
-    let management = Management::open()?;
-    let gpu = management.gpu(pci)?;
+    let gpu = (context.manage)(*pci)?;
     let mut events = gpu.xid_events();
     context.report(&Watch::Began { health: gpu.health(), has_events: events.is_some() })?;
     let mut ending = false;
     loop {
         // Events first: when a GPU falls off the bus, its Xid is the last thing that can be read.
-        match events.as_ref().map(nvml::XidEvents::drain).transpose() {
+        match events.as_ref().map(|drain| drain()).transpose() {
             Ok(xids) => xids.into_iter().flatten().try_for_each(|xid| context.report(&Watch::Xid(xid)))?,
             Err(_) => {
                 events = None;
@@ -86,7 +88,7 @@ fn watch(pci: &PciAddress, line: &Line, context: &Context) -> Result<()> {
 fn carry_out(task: &Task, line: &Line, context: &Context) -> Result<()> {
     match task {
         Task::List => list(line, context),
-        Task::Describe(pci) => context.report(&Management::open()?.gpu(pci)?.identity()?),
+        Task::Describe(pci) => context.report(&(context.manage)(*pci)?.identity()?),
         Task::Probe => {
             let properties = (context.open)()?.properties().clone();
             context.report(&Probe { properties, libraries: driver_libraries() })
@@ -100,6 +102,18 @@ fn carry_out(task: &Task, line: &Line, context: &Context) -> Result<()> {
         Task::Shootout(job) => shootout::measure(job, context),
         Task::Selftest(job) => selftest::measure(job, context),
     }
+}
+
+fn manage(amd: Option<&Amd>, pci: PciAddress) -> Result<Box<dyn Managed>> {
+    let Some(amd) = amd else { return Ok(Box::new(Management::open()?.gpu(&pci)?)) };
+    let root = Root::open(amd.root.as_deref()).map_err(|error| Error::new(Cause::Environment, error.to_string()))?;
+    Ok(Box::new(Amdgpu::open(root, pci)?))
+}
+
+fn load_hip(amd: &Amd) -> Result<&'static libloading::Library> {
+    let absent = || "ROCm's libamdhip64 is neither on the node nor in the image".to_owned();
+    let loaded = amd.hip.as_ref().ok_or_else(absent).and_then(|hip| hip.load().map_err(|error| error.message));
+    loaded.map_err(|message| Error::new(Cause::RuntimeMissing, message))
 }
 
 pub fn serve() -> io::Result<()> {
@@ -123,8 +137,18 @@ pub fn serve() -> io::Result<()> {
         while receive(&mut reader).is_ok_and(|reply| reply.is_some_and(|reply| sender.send(reply).is_ok())) {}
     });
     let line = Line { socket, replies };
-    let open = || Ok(Box::new(Cuda::open(order.ordinal, &module)?) as Box<dyn Device>);
-    let context = Context { link: &line, open: &open, rank: order.rank, ranks: order.ranks, role: &Default::default() };
+    // Now, so that RCCL finds it loaded.
+    let hip = order.amd.as_ref().map(|amd| (amd, load_hip(amd)));
+    let open = || -> Result<Box<dyn Device>> {
+        Ok(match &hip {
+            Some((amd, hip)) => {
+                Box::new(Hip::open(hip.clone()?, (&amd.seen, order.ordinal), amd.architecture, &module)?)
+            }
+            None => Box::new(Cuda::open(order.ordinal, &module)?),
+        })
+    };
+    let (manage, role) = (&|pci| manage(order.amd.as_ref(), pci), &Default::default());
+    let context = Context { link: &line, open: &open, manage, rank: order.rank, ranks: order.ranks, role };
     let outcome = carry_out(&order.task, &line, &context);
     send(&line.socket, &Message::Ended(outcome))
 }

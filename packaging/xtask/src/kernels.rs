@@ -11,19 +11,29 @@ use crate::toolchain::Toolchain;
 use crate::{run, target_dir, workspace};
 
 /// The PTX is for GPUs newer than any cubin; their driver compiles it.
-const MODULES: [&str; 8] = [
-    "sm_80.cubin",
-    "sm_86.cubin",
-    "sm_89.cubin",
-    "sm_90a.cubin",
-    "sm_100.cubin",
-    "sm_103.cubin",
-    "sm_120.cubin",
-    "compute_80.ptx",
+const MODULES: [&str; 11] = [
+    "hip/gfx90a.hsaco",
+    "hip/gfx942.hsaco",
+    "hip/gfx950.hsaco",
+    "cuda/sm_80.cubin",
+    "cuda/sm_86.cubin",
+    "cuda/sm_89.cubin",
+    "cuda/sm_90a.cubin",
+    "cuda/sm_100.cubin",
+    "cuda/sm_103.cubin",
+    "cuda/sm_120.cubin",
+    "cuda/compute_80.ptx",
 ];
 
-fn compile(toolchain: &Toolchain, module: &str, folder: &Path) -> Result<()> {
-    let (code, kind) = module.split_once('.').context("a module's name has an extension")?;
+fn compile((toolchain, for_hip): (&Toolchain, &Path), module: &str, folder: &Path) -> Result<()> {
+    let name = module.split_once('/').and_then(|(_, name)| name.split_once('.'));
+    let (code, kind) = name.context("a module's name has a folder and an extension")?;
+    if kind == "hsaco" {
+        return run(Command::new(for_hip.join("bin/clang-22"))
+            .current_dir(workspace().join("kernels"))
+            .args(["@hip-flags.txt", &format!("--offload-arch={code}"), "module.hip", "-o"])
+            .arg(folder.join(module)));
+    }
     let architecture = code.replace("sm_", "compute_");
     run(Command::new(toolchain.0.join("bin/nvcc"))
         .current_dir(workspace().join("kernels"))
@@ -36,24 +46,22 @@ fn compile(toolchain: &Toolchain, module: &str, folder: &Path) -> Result<()> {
 }
 
 pub fn build(toolchain: &Toolchain, check: bool) -> Result<()> {
-    let (fresh, committed) = (target_dir().join("kernels"), workspace().join("bundles/kernels/cuda"));
-    fs::create_dir_all(&fresh)?;
+    let (fresh, committed) = (target_dir().join("kernels"), workspace().join("bundles/kernels"));
+    ["cuda", "hip"].iter().try_for_each(|vendor| fs::create_dir_all(fresh.join(vendor)))?;
+    let for_hip = crate::toolchain::fetch_for_hip()?;
     let queue = Mutex::new(MODULES.iter());
     let next = || queue.lock().ok()?.next();
     std::thread::scope(|scope| {
-        let work = || std::iter::from_fn(next).try_for_each(|module| compile(toolchain, module, &fresh));
+        let work = || std::iter::from_fn(next).try_for_each(|module| compile((toolchain, &for_hip), module, &fresh));
         let threads: Vec<_> = (0..std::thread::available_parallelism()?.get()).map(|_| scope.spawn(work)).collect();
         threads.into_iter().try_for_each(|thread| thread.join().expect("compiling does not panic"))
     })?;
     for module in MODULES {
         let bytes = fs::read(fresh.join(module))?;
         if fs::read(committed.join(module)).ok().as_ref() != Some(&bytes) {
-            ensure!(
-                !check,
-                "bundles/kernels/cuda/{module} is not what kernels/ compiles to; run `cargo xtask kernels`"
-            );
+            ensure!(!check, "bundles/kernels/{module} is not what kernels/ compiles to; run `cargo xtask kernels`");
             fs::write(committed.join(module), bytes)?;
-            println!("updated bundles/kernels/cuda/{module}");
+            println!("updated bundles/kernels/{module}");
         }
     }
     Ok(())

@@ -85,6 +85,7 @@ pub fn run_all(filter: Option<&str>) -> Result<()> {
         if filter.is_none() {
             kernels::build(toolchain, true)?;
         }
+        toolchain::fetch_for_hip()?;
         image::build(toolchain, &[])?;
         plugin::test(toolchain, filter)?;
         run(cargo().args(["build", "--locked", "--release", "--package", "stand-in"]))?;
@@ -95,6 +96,7 @@ pub fn run_all(filter: Option<&str>) -> Result<()> {
         tests.env("QUALIFY_STAND_IN", target_dir().join("release/libstand_in.so"));
         tests.env("QUALIFY_GUEST", target_dir().join("guest"));
         tests.env("QUALIFY_TOOLCHAIN", target_dir().join("toolchain"));
+        tests.env("QUALIFY_HIP_TOOLCHAIN", target_dir().join("hip-toolchain"));
         tests
     };
 

@@ -1,7 +1,7 @@
 //! Installs the pinned compilers under target/.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
@@ -17,12 +17,13 @@ impl Toolchain {
     }
 }
 
-pub fn fetch() -> Result<Toolchain> {
+/// Installs what bundles/NAME.txt pins under target/NAME. `finish` is called only on a fresh one.
+fn install(name: &str, finish: impl FnOnce(&Path) -> std::io::Result<()>) -> Result<PathBuf> {
     let (prefix, pins) =
-        (target_dir().join("toolchain"), fs::read_to_string(workspace().join("bundles/toolchain.txt"))?);
+        (target_dir().join(name), fs::read_to_string(workspace().join(format!("bundles/{name}.txt")))?);
     let stamp = prefix.join("installed.txt");
     if fs::read_to_string(&stamp).is_ok_and(|installed| installed == pins) {
-        return Ok(Toolchain(prefix));
+        return Ok(prefix);
     }
     if prefix.exists() {
         fs::remove_dir_all(&prefix)?;
@@ -33,8 +34,18 @@ pub fn fetch() -> Result<Toolchain> {
         .arg(&prefix)
         .args(packages))
     .context("the toolchain could not be installed; it comes from conda-forge, through micromamba on the PATH")?;
-    // nvcc looks for its code generator here.
-    std::os::unix::fs::symlink("../../nvvm", prefix.join("targets/x86_64-linux/nvvm"))?;
+    finish(&prefix)?;
     fs::write(stamp, pins)?;
-    Ok(Toolchain(prefix))
+    Ok(prefix)
+}
+
+pub fn fetch() -> Result<Toolchain> {
+    // nvcc looks for its code generator here.
+    let link = |prefix: &Path| std::os::unix::fs::symlink("../../nvvm", prefix.join("targets/x86_64-linux/nvvm"));
+    install("toolchain", link).map(Toolchain)
+}
+
+/// The compiler for AMD, which an image does not need.
+pub fn fetch_for_hip() -> Result<PathBuf> {
+    install("hip-toolchain", |_| Ok(()))
 }

@@ -79,7 +79,7 @@ pub fn run(session: &Session, model: &Model, settings: &Settings) -> Result<u64>
         };
         let lacks =
             || Error::new(Cause::Environment, format!("this GPU has no {data_type} GEMM, or not for so many layers"));
-        Gemm::new(device, problem, None, settings.fault(session.context))?
+        Gemm::new(device, problem, None, settings.fault(session.context, device)?)?
             .filter(|gemm| gemm.most_launches() >= model.layers)
             .ok_or_else(lacks)
     };

@@ -9,7 +9,8 @@ use crate::checks::judgement::LIKE_SIBLINGS;
 use crate::report::{Code, Keep, NODE};
 use crate::stats::{commonest, rounded};
 
-/// Half of what one NVLink carries each way on Ampere and Hopper. Blackwell's carry twice as much.
+/// Half of what one NVLink carries each way on Ampere and Hopper. Blackwell's carry twice as much, and so does
+/// every xGMI link.
 const LEAST_GIGABYTES_FOR_EACH_LINK: f64 = 12.5;
 
 /// Two ranks, the lower first.
@@ -29,7 +30,7 @@ fn part(station: &Station) -> String {
     format!("gpu:{}", station.pci)
 }
 
-/// The NVLinks that can carry traffic between two GPUs, directly or through switches.
+/// The links that can carry traffic between two GPUs, directly or through switches.
 fn width(stations: &[Station], [a, b]: Pair) -> usize {
     let count = |own: &Station, other: &Station| {
         own.links.iter().filter(|link| link.is_up && (link.to_switch || link.remote == Some(other.pci))).count()
@@ -37,7 +38,7 @@ fn width(stations: &[Station], [a, b]: Pair) -> usize {
     count(&stations[a], &stations[b]).min(count(&stations[b], &stations[a]))
 }
 
-/// Whether every pair is meant to have NVLink, as on a baseboard, and not only some, as with bridges.
+/// Whether every pair is meant to have links, as on a baseboard, and not only some, as with bridges.
 pub fn is_uniform(stations: &[Station]) -> bool {
     let has_links = |&rank: &usize| stations[rank].links.iter().any(|link| link.is_up);
     let linked = (0..stations.len()).filter(has_links).count();
@@ -123,7 +124,7 @@ impl Court<'_> {
             match counted {
                 Some(errors) => _ = self.out.metric(&gpu, "nvlink_errors", errors as f64, "errors", Keep::Highest),
                 None if station.links.iter().any(|link| link.is_up) => {
-                    self.out.find(Code::Untested, &gpu, "This GPU or driver gives no NVLink error counters.");
+                    self.out.find(Code::Untested, &gpu, "This GPU or driver gives no error counters for its links.");
                 }
                 None => {}
             }
@@ -154,7 +155,7 @@ fn down(stations: &[Station], judged: &BTreeSet<Pair>) -> Complaints {
         let (ends, links) = (format!("{} and {}", part(&stations[a]), part(&stations[b])), width(stations, [a, b]));
         match stations[a].reaches[b] && stations[b].reaches[a] {
             _ if links < usual => {
-                Some(format!("{ends} have {links} working NVLinks between them, and other pairs {usual}."))
+                Some(format!("{ends} have {links} working links between them, and other pairs {usual}."))
             }
             false => Some(format!("{ends} cannot reach each other's memory.")),
             true => None,
@@ -163,22 +164,32 @@ fn down(stations: &[Station], judged: &BTreeSet<Pair>) -> Complaints {
     judged.iter().filter_map(|pair| Some((*pair, complaint(pair)?))).collect()
 }
 
+/// What a pair's link is made for. `None` if its way leads through other GPUs.
+fn rating(stations: &[Station], [a, b]: Pair) -> Option<u64> {
+    let link = stations[a].links.iter().find(|link| link.remote == Some(stations[b].pci));
+    link.map_or(Some(0), |link| (!link.is_indirect).then_some(link.rating))
+}
+
 /// Only copies one way are judged. How far two copies overlap is down to the host.
 fn slow(matrix: &Matrix, judged: &BTreeSet<Pair>) -> Complaints {
-    let mut complaints = Complaints::new();
-    for name in Transfer::all().map(|transfer| transfer.name(false)) {
+    let (mut complaints, stations) = (Complaints::new(), &matrix.stations);
+    let ratings = BTreeSet::from_iter(judged.iter().filter_map(|&pair| rating(stations, pair)));
+    for (transfer, like) in Transfer::all().flat_map(|transfer| ratings.iter().map(move |&like| (transfer, like))) {
+        let name = transfer.name(false);
         let cells = matrix
             .speeds
             .iter()
             .filter(|speed| speed.name == name)
             .map(|speed| (speed.rate.value, speed.ranks[0], speed.ranks[1]));
-        let mut cells = Vec::from_iter(cells.filter(|&(_, by, peer)| judged.contains(&pair(by, peer))));
+        let is_alike = |pair: Pair| judged.contains(&pair) && rating(stations, pair) == Some(like);
+        let mut cells = Vec::from_iter(cells.filter(|&(_, by, peer)| is_alike(pair(by, peer))));
         cells.sort_by(|one, other| one.0.total_cmp(&other.0));
         // One slow GPU of three is in two thirds of the cells, so the median will not do.
         let Some(&(usual, ..)) = cells.get(cells.len() * 3 / 4) else { continue };
         for (rate, by, peer) in cells {
-            let links = if matrix.is_full_size { width(&matrix.stations, pair(by, peer)) } else { 0 };
-            let floor = (LIKE_SIBLINGS * usual).max(LEAST_GIGABYTES_FOR_EACH_LINK * links as f64);
+            let links = if matrix.is_full_size { width(stations, pair(by, peer)) } else { 0 };
+            let published = matrix.least_copy.filter(|_| links > 0 && !transfer.by_kernel).unwrap_or(0.0);
+            let floor = (LIKE_SIBLINGS * usual).max(LEAST_GIGABYTES_FOR_EACH_LINK * links as f64).max(published);
             if rate < floor {
                 let [by_gpu, peer_gpu] = [by, peer].map(|rank| part(&matrix.stations[rank]));
                 let [rate, floor, usual] = [rate, floor, usual].map(rounded);
@@ -212,12 +223,13 @@ pub fn judge(matrix: &Matrix) -> Judgement {
         court.out.find(
             Code::Untested,
             NODE,
-            format!("{unreached} pairs of GPUs have neither NVLink nor peer access over PCIe."),
+            format!("{unreached} pairs of GPUs have neither a link nor peer access over PCIe."),
         );
     }
     let broken = down(stations, &judged);
     court.convict(&judged, broken.clone(), [Code::PeerLinksDown; 3]);
     judged.retain(|pair| !broken.contains_key(pair));
+    judged.retain(|&pair| rating(stations, pair).is_some());
     court.convict(&judged, slow(matrix, &judged), [Code::AllSlow, Code::Slow, Code::SlowLink]);
 
     let damaged = matrix.damage.iter().map(|damage| {

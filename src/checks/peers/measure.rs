@@ -2,13 +2,13 @@
 
 use std::time::{Duration, SystemTime};
 
-use super::{Damage, Matrix, Speed, Station, Transfer, samples};
+use super::{Damage, Matrix, Role, Speed, Station, Transfer, samples};
 use crate::checks::{Context, Settings};
 use crate::fabric::schedule::tournament;
 use crate::gpu::abi::{Pattern, PeerArgs, random};
+use crate::gpu::management::PeerLink;
 use crate::gpu::memory::{Region, Sweeper};
 use crate::gpu::nccl::Collective;
-use crate::gpu::nvml::{Management, PeerLink};
 use crate::gpu::tally::Integrity;
 use crate::gpu::terms::{Element, Scribe, Terms};
 use crate::gpu::timing::Rate;
@@ -191,9 +191,9 @@ fn since(before: &[PeerLink], now: Vec<PeerLink>) -> Vec<PeerLink> {
 }
 
 pub fn measure(settings: &Settings, context: &Context) -> Result<()> {
-    let (device, ordinals) = (&*(context.open)()?, context.role::<Vec<usize>>()?);
-    let (management, pci) = (Management::open()?, device.properties().pci);
-    let managed = management.gpu(&pci)?;
+    let (device, Role { ordinals, least_copy }) = (&*(context.open)()?, context.role()?);
+    let pci = device.properties().pci;
+    let managed = (context.manage)(pci)?;
     let reaches = ordinals.iter().map(|&gpu| device.can_reach(gpu)).collect::<Result<_>>()?;
     let own = Station { pci, reaches, links: managed.peer_links() };
     let stations = context.exchange(&own)?;
@@ -202,7 +202,7 @@ pub fn measure(settings: &Settings, context: &Context) -> Result<()> {
     let is_fast = super::judge::is_uniform(&stations) || stations.iter().all(|station| station.pci == pci);
     let kib = settings.knobs.peer_kib.unwrap_or(settings.sizes.peer_kib / if is_fast { 1 } else { PCIE_DIVISOR });
     let bytes = u64::from(kib) << 10;
-    let buffer = device.buffer(2 * bytes, Place::Device)?;
+    let buffer = device.buffer(2 * bytes, Place::Shared)?;
     let has_peer = (0..context.ranks).any(|rank| rank != context.rank && are_joined(context.rank, rank));
     let token = if has_peer { device.share(buffer.address)? } else { Vec::new() };
     let (homes, tokens): (Vec<u64>, Vec<Vec<u8>>) = context.exchange(&(buffer.address, token))?.into_iter().unzip();
@@ -242,6 +242,7 @@ pub fn measure(settings: &Settings, context: &Context) -> Result<()> {
     let mut matrix = Matrix {
         speeds: mesh.speeds,
         is_full_size: kib >= Sizes::default().peer_kib / PCIE_DIVISOR,
+        least_copy,
         ..Matrix::default()
     };
     for (station, damage, sums) in context.exchange(&(own, mesh.damage, sums))? {

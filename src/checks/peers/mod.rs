@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::team::{Crewing, Lineup, Member, Stock, Team};
 use super::{Check, Judgement, Needs, Settings, names};
 use crate::gpu::abi::MOST_PEERS;
-use crate::gpu::nvml::PeerLink;
+use crate::gpu::management::PeerLink;
 use crate::gpu::tally::Integrity;
 use crate::gpu::timing::Rate;
 use crate::node::PciAddress;
@@ -16,7 +16,7 @@ use crate::report::{Code, NODE};
 
 pub const CHECK: Check = Check {
     id: "gpu.peers",
-    about: "checked copies between every pair of GPUs and among all, an all-reduce, and NVLink's counters",
+    about: "checked copies between every pair of GPUs and among all, an all-reduce, and the links' counters",
     needs: Needs::Teams(Crewing {
         needs_gpus: true,
         uses: &[],
@@ -87,6 +87,15 @@ struct Matrix {
     wrong_sum: Option<Integrity>,
     /// The copies were long enough for a floor to apply.
     is_full_size: bool,
+    /// The model's, for a copy engine.
+    least_copy: Option<f64>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Role {
+    /// Of each rank's GPU.
+    ordinals: Vec<usize>,
+    least_copy: Option<f64>,
 }
 
 fn samples(settings: &Settings) -> usize {
@@ -105,7 +114,10 @@ fn form(stock: &Stock) -> Lineup {
     }
     if ranks > 1 {
         let members = (0..ranks).map(|rank| Member { gpu: Some(rank % gpus), sees_all: true, ..Member::default() });
-        let role = super::team::role(&Vec::from_iter((0..ranks).map(|rank| rank % gpus)));
+        let role = super::team::role(&Role {
+            ordinals: (0..ranks).map(|rank| rank % gpus).collect(),
+            least_copy: stock.gpus[0].model(stock.models).least_peer_copy,
+        });
         lineup.teams.push(Team {
             seconds: seconds(stock.settings, ranks),
             members: members.collect(),

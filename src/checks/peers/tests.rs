@@ -1,6 +1,6 @@
 use super::*;
 use crate::checks::peers::Speed;
-use crate::gpu::nvml::PeerLink;
+use crate::gpu::management::PeerLink;
 use crate::gpu::timing::Rate;
 
 const SWITCH: usize = 99;
@@ -18,6 +18,7 @@ fn node(gpus: usize, ends: impl Fn(usize) -> Vec<usize>, rate: impl Fn(Pair) -> 
         remote: Some(pci(end)),
         errors: Some(0),
         recoveries: Some(0),
+        ..PeerLink::default()
     };
     let station =
         |rank| Station { pci: pci(rank), reaches: vec![true; gpus], links: (0..).zip(ends(rank)).map(link).collect() };
@@ -85,4 +86,30 @@ fn bridges_and_pcie_are_not_blamed_for_their_design() {
         )
     };
     [2, 3, 4, 8].into_iter().for_each(|gpus| assert_eq!(blames(&bridged(gpus)), [""; 0], "{gpus}"));
+}
+
+#[test]
+fn xgmi_links_are_held_against_their_own_kind_and_the_published_floor() {
+    // As on MI250: the dies of one package are joined by more links, and some pairs by none of their own.
+    let kind = |[a, b]: Pair| {
+        if a / 2 == b / 2 {
+            200.0
+        } else if (a + b) % 2 == 0 {
+            36.0
+        } else {
+            9.0
+        }
+    };
+    let hive = |rate: &dyn Fn(Pair) -> f64| {
+        let mut matrix = node(6, |rank| (0..6).filter(|&other| other != rank).collect(), rate);
+        for (rank, station) in matrix.stations.iter_mut().enumerate() {
+            for (link, other) in station.links.iter_mut().zip((0..6).filter(|&other| other != rank)) {
+                (link.rating, link.is_indirect) = (kind([rank, other]) as u64, kind([rank, other]) < 10.0);
+            }
+        }
+        blames(&Matrix { least_copy: Some(30.0), ..matrix })
+    };
+    assert_eq!(hive(&kind), [""; 0]);
+    assert_eq!(hive(&|pair| if pair == [2, 3] { 150.0 } else { kind(pair) }), ["slow-link link:2-3"]);
+    assert_eq!(hive(&|pair| kind(pair).min(29.0)), ["all-slow node"]);
 }

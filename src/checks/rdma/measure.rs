@@ -84,7 +84,7 @@ impl Memory<'_> {
 
 /// Returns the memory, its window, and the way in which the NIC reaches it.
 fn on_gpu<'d>(device: &'d dyn Device, connection: &dyn Wire, bytes: usize) -> Result<(Memory<'d>, Window, String)> {
-    let region = Box::leak(Box::new(device.buffer(bytes as u64, Place::Device)?)).region();
+    let region = Box::leak(Box::new(device.buffer(bytes as u64, Place::Shared)?)).region();
     let exported = device.export_dma_buf(region.address, region.bytes);
     let as_dma_buf = exported
         .and_then(|exported| connection.register(region.address, bytes, Backing::DmaBuf(exported.as_raw_fd())).ok());

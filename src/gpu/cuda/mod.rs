@@ -148,7 +148,7 @@ impl Device for Cuda {
     fn allocate(&self, bytes: u64, place: Place) -> Result<Option<u64>> {
         let (mut on_device, mut on_host) = (0, null_mut());
         let status = match place {
-            Place::Device => status!(cuMemAlloc_v2(&mut on_device, bytes as usize)),
+            Place::Device | Place::Shared => status!(cuMemAlloc_v2(&mut on_device, bytes as usize)),
             Place::Host => status!(cuMemHostAlloc(&mut on_host, bytes as usize, sys::CU_MEMHOSTALLOC_DEVICEMAP)),
         };
         if status == CUresult::CUDA_ERROR_OUT_OF_MEMORY {
@@ -162,7 +162,7 @@ impl Device for Cuda {
         // An error here stays with the context, and the next call reports it.
         let _ = self.finish();
         match place {
-            Place::Device => status!(cuMemFree_v2(address)),
+            Place::Device | Place::Shared => status!(cuMemFree_v2(address)),
             Place::Host => status!(cuMemFreeHost(address as *mut c_void)),
         };
     }

@@ -19,7 +19,7 @@ use super::audit::{Audit, Digest, Records, vote};
 use super::timing::{Load, once};
 use super::{Buffer, Device, Kernel, Place, Result};
 
-/// Of every kernel's block, the warps that store.
+/// Of a CUDA kernel's block, the warps that store.
 const STORING_WARPS: u32 = 8;
 /// Of one `Exchange` in kernels/hopper/split.cuh.
 const EXCHANGE_BYTES: u64 = 64 << 10;
@@ -32,8 +32,15 @@ pub enum Family {
     Split,
     /// Hopper's wgmma and TMA kernel
     Wgmma,
-    /// The mma.sync, FP64 and FP32 kernels of every architecture
+    /// The mma.sync, FP64 and FP32 kernels of every NVIDIA architecture
     Staged,
+    /// AMD's matrix-core kernel
+    Mfma,
+}
+
+impl Family {
+    /// In order of preference.
+    pub const ALL: [Self; 4] = [Self::Split, Self::Wgmma, Self::Staged, Self::Mfma];
 }
 
 impl std::fmt::Display for Family {
@@ -75,7 +82,7 @@ fn find_kernel(device: &dyn Device, problem: &Problem, wanted: Option<Family>) -
     let shape = problem.shape;
     let tiles = u64::from(shape.m.div_ceil(128)) * u64::from(shape.n.div_ceil(256)) * u64::from(shape.batch);
     let skinny = 4 * tiles <= device.properties().sms.into() && shape.k >= 8192;
-    for family in [Family::Split, Family::Wgmma, Family::Staged] {
+    for family in Family::ALL {
         let suits = wanted.map_or(family != Family::Split || skinny, |wanted| wanted == family);
         if suits && let Some(kernel) = device.find_kernel(&format!("gemm_{family}_{}", problem.data_type))? {
             // Every slice needs at least one step of K.
@@ -106,7 +113,9 @@ impl<'d> Gemm<'d> {
             args.c_map = device.tensor_map(matrices.c, a_rows, c_bytes, geometry.store_rows)?;
         }
         let (mut blocks, mut scratch) = (kernel.resident_blocks, None);
-        if geometry.slices > 0 {
+        if family == Family::Mfma {
+            blocks = blocks.max(tiles as u32);
+        } else if geometry.slices > 0 {
             blocks -= blocks % (geometry.cluster * geometry.slices);
             let exchanges = tiles / u64::from(geometry.slices) * u64::from(STORING_WARPS);
             let buffer = scratch.insert(device.buffer(exchanges * EXCHANGE_BYTES, Place::Device)?);
@@ -155,8 +164,9 @@ impl<'d> Gemm<'d> {
 
     fn check(&mut self, records: &[TileRecord]) {
         let bits = 8 * self.operands.problem.data_type.output_bytes();
+        let warps = if self.family == Family::Mfma { self.kernel.geometry.threads / 32 } else { STORING_WARPS };
         for (record, (tile, right)) in records.iter().zip((0..).zip(&self.right).cycle()) {
-            self.audit.check(tile, record, right, STORING_WARPS, bits);
+            self.audit.check(tile, record, right, warps, bits);
         }
     }
 

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::abi::{self, Fault, UNIT_SCRATCH_WORDS, UNIT_THREADS, UnitArgs, mix};
 use super::audit::{Audit, Records, vote};
-use super::timing::Load;
+use super::timing::{Load, once};
 use super::{Buffer, Device, Kernel, Place, Result};
 
 /// In the order of `Unit` in kernels/abi.h.
@@ -85,6 +85,14 @@ impl<'d> Units<'d> {
             audits: Default::default(),
         })
     }
+}
+
+/// The numbers of the SMs that take work, for a fault to be aimed at. AMD's have gaps.
+pub fn working_sms(device: &dyn Device) -> Result<Vec<u32>> {
+    let mut units = Units::new(device, 0)?;
+    once(device, &mut units)?;
+    let sms = Vec::from_iter(units.audits[0].sms.iter().copied());
+    Ok(if sms.is_empty() { vec![0] } else { sms })
 }
 
 impl Load for Units<'_> {

@@ -4,4 +4,4 @@ mod files;
 mod lspci;
 mod real;
 mod server;
-mod tree;
+pub mod tree;

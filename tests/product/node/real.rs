@@ -130,6 +130,9 @@ fn corpus_kfd_partitions_are_counted_as_cards() {
         (items(&mi300["gpus"]).count(), sum(&mi300, "partitions"), &mi300["platform"]),
         (8, 63, &json!("mi300x"))
     );
+    // Two hives of four, and one of eight.
+    assert!(items(&mi210["gpus"]).all(|gpu| gpu["peer_links"] == 3));
+    assert!(items(&mi300["gpus"]).all(|gpu| gpu["peer_links"] == 7));
 }
 
 #[test]

@@ -1,6 +1,8 @@
 //! Tests of dist/qualify, unmodified. `cargo xtask test` builds it and runs them.
 
+mod amd;
 mod burn_in;
+mod code_objects;
 mod collectives;
 mod commands;
 mod detection;
@@ -10,6 +12,7 @@ mod facts;
 mod faults;
 mod guest;
 mod image;
+mod instinct;
 mod node;
 mod peers;
 mod plugin;

@@ -81,7 +81,7 @@ impl Node {
     }
 
     /// Replaces the file in one step, since a run may be reading it.
-    pub fn write(&self, relative: impl AsRef<Path>, text: &str) {
+    pub fn write(&self, relative: impl AsRef<Path>, text: &(impl AsRef<[u8]> + ?Sized)) {
         let path = self.path(relative);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         fs::write(self.path("new"), text).unwrap();
@@ -123,7 +123,10 @@ impl Node {
 
     /// The image, in this node's folder and with its libraries.
     pub fn command(&self, arguments: &[&str]) -> Command {
-        let mut command = qualify(arguments);
+        self.within(qualify(arguments))
+    }
+
+    fn within(&self, mut command: Command) -> Command {
         command.current_dir(&self.folder).env("LD_LIBRARY_PATH", self.path("lib")).env("TMPDIR", self.path("tmp"));
         command
     }
@@ -133,7 +136,18 @@ impl Node {
     }
 
     pub fn suite(&self, arguments: &[&str]) -> Command {
-        let mut command = self.command(arguments);
+        self.as_suite(self.command(arguments))
+    }
+
+    /// A suite of the image to which `image add` has added this.
+    pub fn with_pack(&self, pack: &str) -> Command {
+        self.qualify(&["image", "add", pack, "--out", "added"]).exits(0);
+        let mut command = Command::new(self.path("added"));
+        command.env_clear();
+        self.as_suite(self.within(command))
+    }
+
+    fn as_suite(&self, mut command: Command) -> Command {
         command.args(["--root", "root", "--profile", "order.toml", "--out"]).arg(self.path("out"));
         command
     }
@@ -153,11 +167,15 @@ impl Node {
         running
     }
 
-    pub fn wait_for_journal(&self, words: &str) {
+    pub fn has_journalled(&self, words: &str) -> bool {
         let has_words = |name: &String| {
             fs::read_to_string(self.path("out").join(name).join("journal.jsonl")).is_ok_and(|text| text.contains(words))
         };
-        wait_until(words, || names_in(&self.path("out")).iter().filter(|name| !name.starts_with('.')).any(has_words));
+        names_in(&self.path("out")).iter().filter(|name| !name.starts_with('.')).any(has_words)
+    }
+
+    pub fn wait_for_journal(&self, words: &str) {
+        wait_until(words, || self.has_journalled(words));
     }
 
     pub fn wait_for_stage(&self, name: &str) {

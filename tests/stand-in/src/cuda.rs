@@ -14,12 +14,13 @@ const OUT_OF_MEMORY: u32 = 2;
 const NO_DEVICE: u32 = 100;
 const NOT_FOUND: u32 = 500;
 const LAUNCH_FAILED: u32 = 719;
+const GAP_BYTES: usize = 4096;
 
 pub static NODE: LazyLock<Node> = LazyLock::new(node::read);
-static GPU: OnceLock<&Gpu> = OnceLock::new();
+pub static GPU: OnceLock<&Gpu> = OnceLock::new();
 pub static ALLOCATIONS: Mutex<BTreeMap<u64, u64>> = Mutex::new(BTreeMap::new());
 
-type Graph = Vec<Box<dyn Fn() -> u32>>;
+pub type Graph = Vec<Box<dyn Fn() -> u32>>;
 
 thread_local! {
     /// Seconds that this thread's work would have taken. Speeds do not depend on how busy the test machine is.
@@ -57,7 +58,7 @@ fn free_bytes() -> u64 {
 
 /// The fields of `CUlaunchConfig` that come first.
 #[repr(C)]
-struct Launch {
+pub struct Launch {
     grid: [u32; 3],
     block: [u32; 3],
     shared_bytes: u32,
@@ -88,8 +89,8 @@ exports! {
         if bytes > free_bytes() {
             return OUT_OF_MEMORY;
         }
-        // In pages of its own, so that it can be shared.
-        let pages = libc::mmap(std::ptr::null_mut(), bytes as usize, 3, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0);
+        // In pages of its own, so that it can be shared, and with a gap behind it.
+        let pages = libc::mmap(std::ptr::null_mut(), bytes as usize + GAP_BYTES, 3, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0);
         put(address, libc::memset(pages, 0xa5, bytes as usize) as u64);
         ALLOCATIONS.lock().unwrap().insert(*address, bytes);
         0
@@ -99,7 +100,7 @@ exports! {
         put(address, libc::memset(libc::malloc(bytes as usize), 0xa5, bytes as usize) as u64)
     }
     fn cuMemFree_v2(address: u64) {
-        libc::munmap(address as _, ALLOCATIONS.lock().unwrap().remove(&address).expect("an allocation") as usize) as u32
+        libc::munmap(address as _, ALLOCATIONS.lock().unwrap().remove(&address).expect("an allocation") as usize + GAP_BYTES) as u32
     }
     fn cuMemFreeHost(address: u64) { libc::free(address as *mut c_void); 0 }
     fn cuMemsetD8Async(address: *mut u8, value: u8, bytes: usize, _: usize) { address.write_bytes(value, bytes); 0 }

@@ -1,5 +1,6 @@
-//! Stands in for `libcuda`, `libnvidia-ml`, `libnccl` and a network plugin in tests. It does each kernel's work on the CPU, keeps a virtual
-//! clock, and has whatever faults the `node.json` beside it describes.
+//! Stands in for `libcuda`, `libnvidia-ml`, `libamdhip64`, `libnccl` and a network plugin in tests. It does each CUDA
+//! kernel's work on the CPU and interprets AMD's, keeps a virtual clock, and has whatever faults the `node.json` beside it
+//! describes.
 //!
 //! The exported functions have the contracts of the driver's own.
 #![allow(unsafe_code, non_snake_case, clippy::undocumented_unsafe_blocks)]
@@ -9,8 +10,10 @@
 mod abi;
 #[path = "../../../src/gpu/units/answers.rs"]
 mod answers;
+mod cdna;
 mod cuda;
 mod gemm;
+mod hip;
 mod kernels;
 mod nccl;
 #[allow(dead_code)]
@@ -26,7 +29,7 @@ macro_rules! exports {
     ($(fn $name:ident($($argument:tt: $type:ty),*) $body:block)*) => {$(
         #[unsafe(no_mangle)]
         #[allow(unused_unsafe)]
-        unsafe extern "C" fn $name($($argument: $type),*) -> u32 {
+        pub(crate) unsafe extern "C" fn $name($($argument: $type),*) -> u32 {
             unsafe { $body }
         }
     )*};

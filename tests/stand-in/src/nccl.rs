@@ -12,7 +12,7 @@ use crate::{exports, node, put};
 const SIZES: [usize; 10] = [1, 1, 4, 4, 8, 8, 2, 4, 8, 2];
 
 #[repr(C)]
-struct Id([u64; 16]);
+pub struct Id([u64; 16]);
 
 #[derive(Clone, Copy, Default)]
 struct Communicator {

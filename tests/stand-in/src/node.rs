@@ -8,7 +8,7 @@ use serde::Deserialize;
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Node {
-    /// What `nvmlInit` and `cuInit` return.
+    /// What `nvmlInit` returns, and `cuInit` or `hipInit`.
     pub nvml_status: u32,
     pub cuda_status: u32,
     pub no_events: bool,
@@ -17,6 +17,11 @@ pub struct Node {
     /// The file that the stand-in plugin passes its calls to, and one of the faults in plugin.rs.
     pub real_plugin: String,
     pub plugin_fault: String,
+    /// For AMD GPUs: one like `gfx942`, LLVM's objdump, and the folder of the matrix instructions' tables.
+    pub architecture: String,
+    pub disassembler: String,
+    pub layouts: String,
+    pub hip_version: Option<u32>,
     pub gpus: Vec<Gpu>,
 }
 
@@ -49,7 +54,7 @@ pub struct Gpu {
     pub slower: f64,
     /// Seconds for which it stands idle whenever the host reads from it.
     pub read_delay: f64,
-    /// Flips a low bit in each of its tiles.
+    /// Flips a low bit in each of its tiles, or on AMD in each result of its matrix unit.
     pub wrong_sm: Option<u32>,
     /// All SMs make the same error, in FP32 only, and small enough to pass for rounding.
     pub subtly_wrong: bool,

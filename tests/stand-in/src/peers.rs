@@ -13,11 +13,11 @@ use crate::node::Gpu;
 use crate::{exports, put};
 
 /// The bytes of each mapping, and the number of the GPU that it belongs to.
-static MAPPED: Mutex<BTreeMap<u64, (u64, usize)>> = Mutex::new(BTreeMap::new());
+pub static MAPPED: Mutex<BTreeMap<u64, (u64, usize)>> = Mutex::new(BTreeMap::new());
 
 /// A process, its descriptor, the bytes and the GPU.
 #[repr(C)]
-struct Token([u64; 8]);
+pub struct Token([u64; 8]);
 
 exports! {
     fn cuDeviceCanAccessPeer(can: *mut u32, own: usize, peer: usize) {
