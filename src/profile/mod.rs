@@ -45,7 +45,7 @@ pub struct Sizes {
     pub skinny_depths: Vec<u32>,
     pub bandwidth_mib: u32,
     pub copy_mib: u32,
-    /// Of a copy between GPUs, and of the largest collective.
+    /// Of a copy between GPUs, and of the largest collective. An RDMA message is no larger.
     pub peer_kib: u32,
     /// All host memory that a host check may use. By default it follows the size of the machine.
     pub host_mib: Option<u32>,

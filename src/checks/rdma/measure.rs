@@ -21,6 +21,7 @@ use crate::stats::median;
 
 /// The memory that a stream goes round in: within the usual limit on locked memory, and a GPU's whole pages.
 const WINDOW_BYTES: usize = 4 << 20;
+const MOST_SLOTS: usize = 64;
 const ROUND_TRIPS: usize = 200;
 
 /// Registered memory. It is never freed, since the NIC may still write to it after a failure.
@@ -129,7 +130,7 @@ impl Side<'_> {
     ) -> Result<Rate> {
         let (work, is_source) = (&self.role.work, (self.context.rank == 0) != (verb == Verb::Read));
         let (memory, window) = &memories[usize::from(if is_source { direction.from_gpu } else { direction.to_gpu })];
-        let (slots, mut samples) = (bytes / work.message_bytes, Vec::new());
+        let (slots, mut samples) = (MOST_SLOTS.min(bytes / work.message_bytes), Vec::new());
         // The first sample is one lap. It warms up, and tells how many fill the time.
         let mut count = slots as u64;
         for _ in 0..=SAMPLES {

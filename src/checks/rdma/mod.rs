@@ -90,7 +90,7 @@ impl Work {
     fn of(settings: &Settings) -> Self {
         let usual = Self {
             verbs: VERBS.into(),
-            message_bytes: 1 << 20,
+            message_bytes: (settings.sizes.peer_kib.min(1024) as usize) << 10,
             seconds: settings.seconds(0.01, 0.05),
             ports: Vec::new(),
             provider: None,

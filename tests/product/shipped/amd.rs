@@ -108,6 +108,10 @@ fn what_keeps_a_gpu_from_being_tested_is_incomplete_and_has_its_remedy() {
     let expected = [("gpu-hidden", 1), ("gpu-in-use", 2), ("gpu-partitioned", 0), ("other-driver", 3)];
     assert_eq!(blames(&detect(&node)), expected.map(|(code, index)| format!("{code} {}", gpu(index))));
 
+    let properties = "root/sys/class/kfd/kfd/topology/nodes/0/properties";
+    node.write(properties, &std::fs::read_to_string(node.path(properties)).unwrap().replace("90402", "90008"));
+    assert!(detect(&node).message("gpu-unsupported").contains("gfx908"));
+
     node.set(json!({ "hip_version": 50_631_061 }));
     assert!(detect(&node).message("runtime-missing").contains("version 5.6"));
     node.set(json!({ "hip_version": null, "architecture": "gfx90a" }));

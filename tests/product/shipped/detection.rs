@@ -64,9 +64,6 @@ fn a_gpu_that_is_out_of_reach_is_not_blamed() {
     detect(&node, 3, "gpu-hidden", &gpu(0));
     node.bind(0, "vfio-pci");
     detect(&node, 3, "other-driver", &gpu(0));
-    node.write(node.device(0).join("vendor"), "0x1002\n");
-    node.write(node.device(0).join("class"), "0x120000\n");
-    detect(&node, 3, "gpu-unsupported", &gpu(0));
 }
 
 #[test]

@@ -101,10 +101,10 @@ fn shown(console: &str, name: &str) -> Value {
 #[ignore = "needs the image and QEMU"]
 fn verbs_traffic_goes_through_real_ports_and_each_fault_is_named() {
     let script = r#"
-        printf 'format = 1\nrequired_ports = ["rxe0", "rxe1", "rxe2", "rxe3"]\nsizes.time_scale = 0.001' > ports.toml
+        printf 'format = 1\nrequired_ports = ["rxe0", "rxe1", "rxe2", "rxe3"]\nsizes.time_scale = 0.001\nsizes.peer_kib = 16' > ports.toml
         check() { name=$1; shift; qualify --suite quick --only node.ports,net.rdma --out /tmp/$name "$@" 2>&1 | cat; cat /tmp/$name/*/report.json | show $name; }
-        LD_LIBRARY_PATH=/stand-in qualify bench rdma --port rxe0 --duration 1ms --json | show GPU
-        qualify bench rdma --port rxe0 --provider 'verbs;ofi_rxd' --duration 1ms --json | show LIBFABRIC
+        LD_LIBRARY_PATH=/stand-in qualify bench rdma --port rxe0 --kib 4 --duration 1ms --json | show GPU
+        qualify bench rdma --port rxe0 --provider 'verbs;ofi_rxd' --kib 4 --duration 1ms --json | show RELAY
         printf '10.0.0.1[0-1]' > hosts; echo a token that is long enough > token
         for n in 0 1; do
           unshare -u sh -c "hostname 10.0.0.1$n; qualify fabric --hosts hosts --token-file token --interface nic$n --uncabled rxe2,rxe3 \
@@ -131,7 +131,7 @@ fn verbs_traffic_goes_through_real_ports_and_each_fault_is_named() {
     );
 
     // EFA's way. No guest has an EFA, but this provider too is reliable over datagrams.
-    let through_libfabric = shown(&console, "LIBFABRIC");
+    let through_libfabric = shown(&console, "RELAY");
     for name in ["write", "read", "send"].map(|verb| format!("loopback_{verb}_cpu_to_cpu")) {
         assert!(value_of(&through_libfabric, &name) > 0.0, "{through_libfabric}");
     }
