@@ -4,9 +4,13 @@
 
 mod checks;
 mod cli;
+mod escape;
+mod export;
 mod fabric;
+mod fleet;
 mod gpu;
 mod image;
+mod input;
 mod logs;
 mod net;
 mod node;
@@ -15,5 +19,6 @@ mod rdma;
 mod report;
 mod run;
 mod stats;
+mod superbench;
 
 pub use cli::main;

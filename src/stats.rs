@@ -1,11 +1,21 @@
 //! The little statistics that measuring and judging share.
 
+pub fn mean(values: &[f64]) -> Option<f64> {
+    (!values.is_empty()).then(|| values.iter().sum::<f64>() / values.len() as f64)
+}
+
+/// The value at a share of the way from the first to the last, interpolated linearly.
+pub fn quantile(sorted: &[f64], share: f64) -> Option<f64> {
+    let place = share * sorted.len().checked_sub(1)? as f64;
+    let (lower, upper) = (sorted[place.floor() as usize], sorted[place.ceil() as usize]);
+    Some(if lower == upper { lower } else { lower + (upper - lower) * place.fract() })
+}
+
 /// The middle value, or the mean of the middle two. `None` for no values.
 pub fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
     let mut values: Vec<f64> = values.into_iter().collect();
     values.sort_by(f64::total_cmp);
-    let upper = *values.get(values.len() / 2)?;
-    Some(f64::midpoint(values[(values.len() - 1) / 2], upper))
+    quantile(&values, 0.5)
 }
 
 /// The value that occurs most often, and how often. Of several, the greatest.

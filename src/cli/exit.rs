@@ -1,8 +1,8 @@
 //! Exit statuses, and which one each verdict and each error gets.
 
-use crate::report::{Effect, Finding, Report, Verdict, folder, keys};
+use crate::report::{Effect, Finding, Report, Verdict, folder};
 use crate::run::journal;
-use crate::{image, profile, run};
+use crate::{image, input, run};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Exit {
@@ -88,14 +88,8 @@ impl From<journal::Error> for Failure {
     }
 }
 
-impl From<keys::Error> for Failure {
-    fn from(error: keys::Error) -> Self {
-        Self::usage(error)
-    }
-}
-
-impl From<profile::Error> for Failure {
-    fn from(error: profile::Error) -> Self {
+impl From<input::Error> for Failure {
+    fn from(error: input::Error) -> Self {
         Self::usage(error)
     }
 }

@@ -69,17 +69,8 @@ pub struct Options {
     run: run::Options,
 }
 
-fn read(path: &Path) -> Result<Vec<u8>, Failure> {
-    let (file, mut bytes) = (std::fs::File::open(path).map_err(Failure::at(path))?, Vec::new());
-    std::io::Read::read_to_end(&mut std::io::Read::take(file, LARGEST_FILE_BYTES + 1), &mut bytes)
-        .map_err(Failure::at(path))?;
-    let too_large = || Failure::usage(format!("{}: it has more than {} MiB", path.display(), LARGEST_FILE_BYTES >> 20));
-    Some(bytes).filter(|bytes| bytes.len() as u64 <= LARGEST_FILE_BYTES).ok_or_else(too_large)
-}
-
 fn parsed<T>(path: &Path, parse: impl FnOnce(&str) -> Result<T, String>) -> Result<T, Failure> {
-    parse(&String::from_utf8_lossy(&read(path)?))
-        .map_err(|cause| Failure::usage(format!("{}: {cause}", path.display())))
+    Ok(crate::input::parsed(path, LARGEST_FILE_BYTES, parse)?)
 }
 
 fn first_number(names: &[&str]) -> Option<usize> {
@@ -142,7 +133,8 @@ pub fn run(options: &Options) -> Result<Exit, Failure> {
         ));
         return Ok(Exit::Pass);
     };
-    let token = read(token_file)?.trim_ascii().to_vec();
+    let token =
+        crate::input::bytes(token_file, LARGEST_FILE_BYTES).map_err(Failure::at(token_file))?.trim_ascii().to_vec();
     if token.len() < SHORTEST_TOKEN_BYTES {
         return Err(Failure::usage(format!(
             "{}: a token has {SHORTEST_TOKEN_BYTES} bytes or more",

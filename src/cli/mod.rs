@@ -2,7 +2,9 @@
 
 mod bench;
 mod exit;
+mod export;
 mod fabric;
+mod fleet;
 mod image;
 mod inventory;
 mod keygen;
@@ -12,6 +14,7 @@ mod plan;
 mod profile;
 mod progress;
 mod recover;
+mod result;
 mod run;
 mod selftest;
 mod shootout;
@@ -20,6 +23,7 @@ mod text;
 mod topology;
 mod verify;
 
+use std::path::Path;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -55,6 +59,13 @@ enum Command {
     Fabric(fabric::Options),
     /// Check that reports are unchanged, and are the runs that were asked for
     Verify(verify::Options),
+    /// Judge a delivery from its reports: one table, one page, return tickets and a baseline
+    Fleet(fleet::Options),
+    /// Write reports as OCP, JUnit, CSV, Prometheus or SuperBench's results
+    Export(export::Options),
+    /// Analyse SuperBench's results, with its flags, rules and baselines
+    #[command(subcommand)]
+    Result(result::Command),
     /// Show how a run stands, from its journal
     Status(status::Options),
     /// Make a report from the journal of a run that died
@@ -85,12 +96,29 @@ enum Command {
     Worker,
 }
 
+/// Writes a file and its folders. A file that is there already is replaced only once the new one is whole.
+fn write_whole(path: &Path, contents: &[u8]) -> Result<(), Failure> {
+    let write = || {
+        if path.symlink_metadata().is_ok_and(|kind| !kind.is_file()) {
+            return std::fs::write(path, contents);
+        }
+        path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
+        let unfinished = path.with_added_extension(format!("{}.part", std::process::id()));
+        let written = std::fs::write(&unfinished, contents).and_then(|()| std::fs::rename(&unfinished, path));
+        written.inspect_err(|_| _ = std::fs::remove_file(&unfinished))
+    };
+    write().map_err(Failure::at(path))
+}
+
 fn dispatch(command: Command) -> Result<Exit, Failure> {
     match command {
         Command::Run(options) => run::run(&options),
         Command::Plan(options) => plan::run(&options),
         Command::Fabric(options) => fabric::run(&options),
         Command::Verify(options) => verify::run(&options),
+        Command::Fleet(options) => fleet::run(&options),
+        Command::Export(options) => export::run(&options),
+        Command::Result(command) => result::run(&command),
         Command::Status(options) => status::run(&options),
         Command::Recover(options) => recover::run(&options),
         Command::Keygen(options) => keygen::run(&options),
@@ -113,7 +141,9 @@ fn dispatch(command: Command) -> Result<Exit, Failure> {
 /// A run starts the same executable again for its workers, so a program that calls this must do so whatever its
 /// arguments are.
 pub fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let mut arguments = Vec::from_iter(std::env::args_os());
+    result::spell_out(&mut arguments);
+    let cli = Cli::parse_from(arguments);
     let exit = match std::panic::catch_unwind(|| dispatch(cli.command.unwrap_or(Command::Run(cli.run)))) {
         Ok(Ok(exit)) => exit,
         Ok(Err(Failure { exit, message })) => {

@@ -2,12 +2,14 @@
 
 use std::io::Write;
 
+use crate::escape::{is_harmful, line};
+pub use crate::report::word;
 use crate::report::{Effect, Finding, Report, folder, span};
 use crate::run::record::Written;
 
 /// Text from a report or a driver must not be able to steer the terminal.
 fn harmless(text: &str) -> String {
-    text.replace(|letter: char| letter.is_control() && letter != '\n', " ")
+    text.replace(|letter: char| is_harmful(letter) && letter != '\n', " ")
 }
 
 pub fn say(text: &str) {
@@ -22,23 +24,15 @@ pub fn say_json(value: &impl serde::Serialize) {
     say(&serde_json::to_string_pretty(value).expect("output is plain data"));
 }
 
-/// How serde spells a unit variant.
-pub fn word(value: impl serde::Serialize) -> String {
-    serde_json::to_value(value).ok().and_then(|value| value.as_str().map(String::from)).unwrap_or_default()
-}
-
 /// Aligns the columns to the left, except those listed in `numbers`.
 pub fn table(rows: &[Vec<String>], numbers: &[usize]) -> String {
-    let width = |column: usize| {
-        rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max().unwrap_or(0)
-    };
+    let widest = |column: usize| rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max();
+    let widths = Vec::from_iter((0..).map_while(widest));
     let line = |row: &Vec<String>| {
-        let pad = |(column, cell)| {
-            if numbers.contains(&column) {
-                format!("{cell:>0$}", width(column))
-            } else {
-                format!("{cell:0$}", width(column))
-            }
+        let pad = |(column, cell): (usize, &String)| {
+            // The formatter takes no greater width.
+            let (cell, width) = (line(cell), widths[column].min(u16::MAX.into()));
+            if numbers.contains(&column) { format!("{cell:>width$}") } else { format!("{cell:width$}") }
         };
         row.iter().enumerate().map(pad).collect::<Vec<_>>().join("  ").trim_end().to_owned()
     };
@@ -50,8 +44,10 @@ pub fn row<const N: usize>(cells: [&str; N]) -> Vec<String> {
 }
 
 pub fn finding(finding: &Finding, part: &str) -> String {
-    let action = if finding.effect > Effect::Info { format!("\n    {}", finding.action) } else { String::new() };
-    format!("{} {part}: {}\n    {}{action}", word(finding.effect).to_uppercase(), finding.code, finding.message)
+    let title = format!("{} {part}: {}", word(finding.effect).to_uppercase(), finding.code);
+    let lines =
+        [&title, &finding.message].into_iter().chain((finding.effect > Effect::Info).then_some(&finding.action));
+    Vec::from_iter(lines.map(|text| line(text))).join("\n    ")
 }
 
 pub fn say_causes(report: &Report) {

@@ -3,15 +3,16 @@
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use ssh_key::PublicKey;
 
 use super::run::seconds;
-use super::text::{say, say_causes, word};
+use super::text::{complain, say, say_causes, word};
 use super::{Exit, Failure};
-use crate::image::sha512;
+use crate::escape::line;
+use crate::image::sha512_of_file;
 use crate::profile::Profile;
+use crate::report::folder;
 use crate::report::keys::{fingerprint, trusted_keys};
-use crate::report::{Run, folder, span};
+use crate::report::terms::Terms;
 use crate::run::Suite;
 
 #[derive(Args)]
@@ -19,6 +20,12 @@ pub struct Options {
     /// Report folders
     #[arg(required = true, value_name = "DIR")]
     folders: Vec<PathBuf>,
+    #[command(flatten)]
+    terms: TermOptions,
+}
+
+#[derive(Args)]
+pub struct TermOptions {
     /// The keys to accept: public keys, or OpenSSH's allowed_signers format
     #[arg(long, value_name = "FILE")]
     signers: Option<PathBuf>,
@@ -39,81 +46,49 @@ pub struct Options {
     image: Option<PathBuf>,
 }
 
-struct Terms<'o> {
-    options: &'o Options,
-    signers: Option<Vec<PublicKey>>,
-    profile_sha512: Option<String>,
-    image_sha512: Option<String>,
+impl TermOptions {
+    pub fn read(&self) -> Result<(Terms, Option<Profile>), Failure> {
+        let profile = self.profile.as_deref().map(Profile::load).transpose()?;
+        let terms = Terms {
+            signers: self.signers.as_deref().map(trusted_keys).transpose()?,
+            challenge: self.challenge.clone(),
+            suite: self.suite.map(Suite::name),
+            least_load_seconds: self.min_duration,
+            profile_sha512: profile.as_ref().map(|profile| profile.sha512.clone()),
+            image_sha512: self
+                .image
+                .as_deref()
+                .map(|path| sha512_of_file(path).map_err(Failure::at(path)))
+                .transpose()?,
+        };
+        Ok((terms, profile))
+    }
 }
 
-impl Terms<'_> {
-    /// Why a genuine report is still not the evidence that was asked for.
-    fn shortcomings(&self, run: &Run) -> Vec<String> {
-        let Options { suite, min_duration, .. } = *self.options;
-        let differs =
-            |asked: &Option<String>, had: Option<&String>| asked.as_ref().is_some_and(|asked| Some(asked) != had);
-        let shortcomings = [
-            run.partial.then(|| "it ran only part of its suite".to_owned()),
-            run.replayed.then(|| "it read the node's facts from a copy (--root)".to_owned()),
-            run.planted_faults.then(|| "it had planted faults".to_owned()),
-            (run.resized && self.profile_sha512.is_none()).then(|| {
-                "its profile changed the suite's sizes; give that profile with --profile to accept them".to_owned()
-            }),
-            suite
-                .filter(|suite| suite.name() != run.suite)
-                .map(|suite| format!("it ran the {} suite, not {}", run.suite, suite.name())),
-            min_duration.filter(|&least| run.checked_load_seconds < least).map(|least| {
-                format!("it had {} of checked load, less than {}", span(run.checked_load_seconds.floor()), span(least))
-            }),
-            differs(&self.profile_sha512, run.profile.as_ref().map(|profile| &profile.sha512))
-                .then(|| "it did not have that profile".to_owned()),
-            differs(&self.image_sha512, Some(&run.image.sha512)).then(|| "it was made by another image".to_owned()),
-        ];
-        shortcomings.into_iter().flatten().collect()
+fn verify(path: &Path, terms: &Terms) -> Result<Exit, Failure> {
+    let (report, key) = folder::open(path)?;
+    let run = &report.run;
+    if let Some(doubt) = terms.doubt(run, &key) {
+        return Err(Failure::new(Exit::Unverified, doubt));
     }
-
-    fn verify(&self, path: &Path) -> Result<Exit, Failure> {
-        let (report, key) = folder::open(path)?;
-        let (run, signer) = (&report.run, fingerprint(&key));
-        if self.signers.as_ref().is_some_and(|signers| !signers.contains(&key)) {
-            return Err(Failure::new(
-                Exit::Unverified,
-                format!("it was signed by {signer}, which is not among the signers"),
-            ));
-        }
-        if self.options.challenge.is_some() && self.options.challenge != run.challenge {
-            let had = run
-                .challenge
-                .as_ref()
-                .map_or("no challenge".to_owned(), |challenge| format!("the challenge {challenge:?}"));
-            return Err(Failure::new(Exit::Unverified, format!("it answers {had}, not the one given")));
-        }
-
-        say(&format!("{}: unchanged since it was signed by {signer}", path.display()));
-        match (&self.signers, run.one_off_key) {
-            (Some(_), _) => say("  That key is among the signers."),
-            (None, true) => say("  That is a one-off key: it shows integrity, not identity."),
-            (None, false) => say("  Whose key that is was not checked; give --signers for that."),
-        }
-        say_causes(&report);
-        say(&format!("  {} on {}: {}", word(report.verdict).to_uppercase(), run.node, report.headline));
-        let shortcomings = self.shortcomings(run);
-        shortcomings.iter().for_each(|shortcoming| say(&format!("  NOT ACCEPTED: {shortcoming}.")));
-        Ok(if shortcomings.is_empty() { Exit::of_verdict(report.verdict) } else { Exit::Incomplete })
+    say(&line(&format!("{}: unchanged since it was signed by {}", path.display(), fingerprint(&key))));
+    match (&terms.signers, run.one_off_key) {
+        (Some(_), _) => say("  That key is among the signers."),
+        (None, true) => say("  That is a one-off key: it shows integrity, not identity."),
+        (None, false) => say("  Whose key that is was not checked; give --signers for that."),
     }
+    say_causes(&report);
+    say(&line(&format!("  {} on {}: {}", word(report.verdict).to_uppercase(), run.node, report.headline)));
+    let shortcomings = [terms.flaws(run), terms.shortfalls(run)].concat();
+    shortcomings.iter().for_each(|shortcoming| say(&line(&format!("  NOT ACCEPTED: {shortcoming}."))));
+    Ok(if shortcomings.is_empty() { Exit::of_verdict(report.verdict) } else { Exit::Incomplete })
 }
 
 pub fn run(options: &Options) -> Result<Exit, Failure> {
-    let digest = |path: &PathBuf| std::fs::read(path).map(|bytes| sha512(&bytes)).map_err(Failure::at(path));
-    let terms = Terms {
-        options,
-        signers: options.signers.as_deref().map(trusted_keys).transpose()?,
-        profile_sha512: options.profile.as_deref().map(Profile::load).transpose()?.map(|profile| profile.sha512),
-        image_sha512: options.image.as_ref().map(digest).transpose()?,
-    };
+    let (terms, _) = options.terms.read()?;
     let verify = |path: &PathBuf| {
-        terms.verify(path).unwrap_or_else(|failure| {
-            super::text::complain(&format!("{}: NOT VERIFIED: {}", path.display(), failure.message));
+        verify(path, &terms).unwrap_or_else(|failure| {
+            complain(&line(&format!("{}: NOT VERIFIED: {}", path.display(), failure.message)));
             failure.exit
         })
     };

@@ -9,6 +9,7 @@ use super::{PciAddress, PciDevice, Root};
 const RDMA_DEVICES: &str = "sys/class/infiniband";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "lowercase")]
 pub enum Kind {
     #[default]
@@ -45,6 +46,7 @@ impl Kind {
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default)]
 pub struct Port {
     /// Like `mlx5_0:1`.
@@ -67,6 +69,7 @@ impl Port {
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default)]
 pub struct Card {
     pub kind: Kind,

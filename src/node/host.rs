@@ -11,6 +11,7 @@ use super::{CpuList, Root};
 pub const VERSIONS: [&str; 7] = ["bios", "kernel", "microcode", "nvidia", "amdgpu", "mlx5", "efa"];
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default)]
 pub struct Host {
     pub name: String,
@@ -24,6 +25,7 @@ pub struct Host {
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default)]
 pub struct Processors {
     pub name: Option<String>,

@@ -24,6 +24,7 @@ pub struct DriverFacts {
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default)]
 pub struct Inventory {
     /// The one that it was recognised as.

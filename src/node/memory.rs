@@ -9,6 +9,7 @@ const NODES: &str = "sys/devices/system/node";
 const MEMORY_DEVICE: u8 = 17;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct NumaNode {
     pub id: u32,
     pub cpus: CpuList,
@@ -16,6 +17,7 @@ pub struct NumaNode {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Dimm {
     pub locator: String,
     pub bytes: u64,

@@ -14,6 +14,7 @@ const ACS_CAPABILITY: u16 = 0x000d;
 const ACS_REDIRECTS: u16 = 0x000c;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Link {
     pub generation: u32,
     pub width: u32,
@@ -51,6 +52,7 @@ impl std::fmt::Display for Link {
 
 /// One function of a card, or one port of a switch. What could not be read is `None`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct PciDevice {
     pub pci: PciAddress,
     /// Like `10de:2330`, and like `0x030200`.

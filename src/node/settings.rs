@@ -13,6 +13,7 @@ const NCCL_VARIABLE: &str = "NCCL_TOPO_FILE";
 const NCCL_DEFAULT: &str = "/var/run/nvidia-topologyd/virtualTopology.xml";
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default)]
 pub struct Settings {
     /// For the GPUs and NICs: `off`, `passthrough` or `translating`.

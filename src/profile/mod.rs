@@ -21,19 +21,14 @@ pub use software::{KnownHang, Software};
 
 use self::hardware::{Accepted, Group};
 use crate::image::sha512;
+pub use crate::input::Error;
+use crate::input::{self, MIB};
 use crate::node::{Card, Inventory, Kind};
 
 const FORMAT: u32 = 1;
 
 /// Lowest acceptable values, by check id and then by metric name.
 pub type Floors = BTreeMap<String, BTreeMap<String, f64>>;
-
-#[derive(Debug, thiserror::Error)]
-#[error("{file}: {problem}")]
-pub struct Error {
-    pub file: String,
-    pub problem: String,
-}
 
 /// How large the work is. Changing any of it is a departure from the suite.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -118,21 +113,9 @@ pub struct Profile {
     pub is_agreed: bool,
 }
 
-/// Reads a versioned TOML file, with or without a byte-order mark.
 fn parse<T: DeserializeOwned>(file: &str, bytes: &[u8]) -> Result<T, Error> {
-    #[derive(Deserialize)]
-    struct Version {
-        format: Option<u32>,
-    }
-    let error = |problem: String| Error { file: file.to_owned(), problem };
-    let text = str::from_utf8(bytes).map_err(|cause| error(format!("it is not UTF-8 text: {cause}")))?;
-    let text = text.trim_start_matches('\u{feff}');
-    let explain = |cause: toml::de::Error| error(cause.to_string().trim_end().to_owned());
-    match toml::from_str::<Version>(text).map_err(explain)?.format {
-        Some(FORMAT) => toml::from_str(text).map_err(explain),
-        Some(other) => Err(error(format!("it has format {other}, and this version of qualify reads format {FORMAT}"))),
-        None => Err(error(format!("it needs the line `format = {FORMAT}` at its top"))),
-    }
+    let parsed = input::decode(bytes.into()).and_then(|text| input::versioned_toml(&text));
+    parsed.map_err(|problem| Error { file: file.to_owned(), problem })
 }
 
 impl Profile {
@@ -140,13 +123,27 @@ impl Profile {
     pub fn load(path: &Path) -> Result<Self, Error> {
         let file = path.display().to_string();
         let is_name = file.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '-');
-        match std::fs::read(path) {
+        match input::bytes(path, 4 * MIB) {
             Ok(bytes) => Self::parse(&file, &bytes),
             Err(_) if is_name && !path.is_file() => {
                 Self::parse(&file, format!("format = {FORMAT}\nplatform = {file:?}\n").as_bytes())
             }
             Err(cause) => Err(Error { file, problem: format!("the profile cannot be read: {cause}") }),
         }
+    }
+
+    /// The text of a profile that says what `base` says, and has these floors wherever that has none or a lower one.
+    pub fn text_with_floors(base: Option<&Self>, mut floors: Floors) -> String {
+        for (check, agreed) in base.iter().flat_map(|base| &base.floors) {
+            for (name, &agreed) in agreed {
+                let floor = floors.entry(check.clone()).or_default().entry(name.clone()).or_default();
+                *floor = agreed.max(*floor);
+            }
+        }
+        let mut table = base.map(|base| base.table.clone()).unwrap_or_default();
+        table.insert("format".into(), FORMAT.into());
+        table.insert("floors".into(), toml::Value::try_from(floors).expect("floors are plain data"));
+        table.to_string()
     }
 
     pub fn states(&self, key: &str) -> bool {
@@ -181,8 +178,8 @@ impl Profile {
     }
 
     fn parse(file: &str, bytes: &[u8]) -> Result<Self, Error> {
-        // An editor that adds a byte-order mark or changes the line ends does not make it another profile.
-        let clean = String::from_utf8_lossy(bytes).trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        // An editor that changes the encoding or the line ends does not make it another profile.
+        let clean = input::decode(bytes.into()).unwrap_or_default();
         let (sha512, table) = (sha512(clean.as_bytes()), parse(file, bytes)?);
         let mut profile = Self { file: file.to_owned(), sha512, table, is_agreed: true, ..parse(file, bytes)? };
         profile.check_hardware().map_err(|problem| profile.error(problem))?;

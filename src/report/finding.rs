@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 /// From harmless to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 pub enum Effect {
     Info,
@@ -15,6 +16,7 @@ pub enum Effect {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "lowercase")]
 pub enum Severity {
     Info,
@@ -23,6 +25,7 @@ pub enum Severity {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Finding {
     pub code: String,
     pub severity: Severity,
@@ -105,6 +108,7 @@ codes! {
     CopyError "copy-error" Fail "Have this GPU's PCIe path reseated, and check the host's memory. If it happens again, return the GPU.";
     HostMemoryError "host-memory-error" Fail "Find the DIMM in the BMC's log or with the vendor's memory test, and have it replaced.";
     Slow "slow" Fail "Check this GPU's cooling, power and PCIe link in this report. If they are sound, return it.";
+    FleetSlow "fleet-slow" Fail "Check this part's cooling, power and PCIe link in its report. If they are sound, return it.";
     AllSlow "all-slow" Fail "Check the node's cooling, power supply, clock settings and BIOS before blaming any one part.";
     SlowWhenHot "slow-when-hot" Fail "Have this GPU's heat sink and airflow checked.";
     EccUncorrectable "ecc-uncorrectable" Fail RETURN_GPU;

@@ -11,10 +11,13 @@ use super::keys::{Signer, signer_of};
 use super::{FORMAT, Report, html};
 use crate::image::sha512;
 
-const JSON: &str = "report.json";
+pub const JOURNAL: &str = "journal.jsonl";
+pub const JSON: &str = "report.json";
 pub const PAGE: &str = "report.html";
 const SUMS: &str = "SHA512SUMS";
-const SIGNATURE: &str = "SHA512SUMS.sig";
+pub const SIGNATURE: &str = "SHA512SUMS.sig";
+/// Of any one file. The journal of a day on eight GPUs is a hundredth of this.
+pub const MOST_BYTES: u64 = 1024 * crate::input::MIB;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -61,17 +64,19 @@ pub fn seal(folder: &Path, report: &Report, evidence: &[&str], signer: &Signer) 
     Ok(())
 }
 
-/// Opens a report after checking every byte of its folder. Returns it with the key that signed it.
-pub fn open(folder: &Path) -> Result<(Report, PublicKey), Error> {
+pub fn read_plain(folder: &Path, name: &str) -> Result<Vec<u8>, String> {
+    let path = folder.join(name);
+    match path.symlink_metadata() {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Err(format!("{name} is missing")),
+        Ok(kind) if !kind.is_file() => Err(format!("{name} is not a plain file")),
+        _ => crate::input::bytes(&path, MOST_BYTES).map_err(|error| format!("{name} cannot be read: {error}")),
+    }
+}
+
+/// Checks every byte of a report's folder. Returns its report.json, with the key that signed it.
+pub fn verify(folder: &Path) -> Result<(Vec<u8>, PublicKey), Error> {
     let present = names_in(folder).map_err(|source| Error::Unreadable { path: folder.to_owned(), source })?;
-    let read = |name: &str| {
-        let path = folder.join(name);
-        match path.symlink_metadata() {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Err(format!("{name} is missing")),
-            Ok(kind) if !kind.is_file() => Err(format!("{name} is not a plain file")),
-            _ => fs::read(path).map_err(|error| format!("{name} cannot be read: {error}")),
-        }
-    };
+    let read = |name: &str| read_plain(folder, name);
     let changed = |problem: String| Error::Changed(vec![problem]);
     let (sums, signature) = match (read(SUMS), read(SIGNATURE)) {
         (Ok(sums), Ok(signature)) => (sums, signature),
@@ -101,15 +106,26 @@ pub fn open(folder: &Path) -> Result<(Report, PublicKey), Error> {
     if !problems.is_empty() {
         return Err(Error::Changed(problems));
     }
+    Ok((json.ok_or_else(|| changed(format!("{JSON} is missing")))?, key))
+}
 
+/// Parses report.json as a [`Report`], or as some of its fields.
+pub fn parse<'j, T: serde::Deserialize<'j>>(json: &'j [u8]) -> Result<T, Error> {
     #[derive(serde::Deserialize)]
     struct Version {
         format: u32,
     }
-    let json = json.ok_or_else(|| changed(format!("{JSON} is missing")))?;
-    let malformed = |error: serde_json::Error| changed(format!("{JSON} is not a report: {error}"));
-    match serde_json::from_slice::<Version>(&json).map_err(malformed)?.format {
-        FORMAT => Ok((serde_json::from_slice(&json).map_err(malformed)?, key)),
+    let malformed = |error: serde_json::Error| Error::Changed(vec![format!("{JSON} is not a report: {error}")]);
+    // As `seal` writes it, the version is known without a pass over the whole.
+    let is_current = json.starts_with(format!("{{\n  \"format\": {FORMAT},").as_bytes());
+    match if is_current { FORMAT } else { serde_json::from_slice::<Version>(json).map_err(malformed)?.format } {
+        FORMAT => serde_json::from_slice(json).map_err(malformed),
         other => Err(Error::Newer(other)),
     }
+}
+
+/// Opens a report that verifies. Returns it with the key that signed it.
+pub fn open(folder: &Path) -> Result<(Report, PublicKey), Error> {
+    let (json, key) = verify(folder)?;
+    Ok((parse(&json)?, key))
 }

@@ -9,22 +9,12 @@ use signature::{Signer as _, Verifier};
 use ssh_key::private::Ed25519Keypair;
 use ssh_key::{Algorithm, HashAlg, LineEnding, PrivateKey, PublicKey, Signature, SshSig};
 
+use crate::input::{self, Error, MIB};
+
 pub const NAMESPACE: &str = "qualify-report";
 
-#[derive(Debug, thiserror::Error)]
-#[error("{path}: {problem}")]
-pub struct Error {
-    path: PathBuf,
-    problem: String,
-}
-
-fn error(path: &Path, problem: impl ToString) -> Error {
-    Error { path: path.to_owned(), problem: problem.to_string() }
-}
-
 fn read_text(path: &Path) -> Result<String, Error> {
-    let text = fs::read_to_string(path).map_err(|cause| error(path, cause))?;
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
+    input::text(path, 4 * MIB)
 }
 
 pub fn random_bytes<const N: usize>() -> [u8; N] {
@@ -56,12 +46,12 @@ impl Signer {
     pub fn load(path: Option<&Path>) -> Result<Self, Error> {
         let Some(path) = path else { return Ok(Self::generate()) };
         let key = PrivateKey::from_openssh(read_text(path)?.trim()).map_err(|cause| {
-            error(path, format!("this is not an OpenSSH private key ({cause}); `qualify keygen` makes one"))
+            Error::new(path, format!("this is not an OpenSSH private key ({cause}); `qualify keygen` makes one"))
         })?;
         if key.is_encrypted() {
-            Err(error(path, "the key has a passphrase, and a run cannot ask for it; use a key without one"))
+            Err(Error::new(path, "the key has a passphrase, and a run cannot ask for it; use a key without one"))
         } else if key.algorithm() != Algorithm::Ed25519 {
-            Err(error(path, format!("the key is {}, and qualify signs with Ed25519", key.algorithm())))
+            Err(Error::new(path, format!("the key is {}, and qualify signs with Ed25519", key.algorithm())))
         } else {
             Ok(Self { key, one_off: false })
         }
@@ -71,15 +61,15 @@ impl Signer {
     pub fn save(&self, path: &Path) -> Result<PathBuf, Error> {
         let public_path = path.with_added_extension("pub");
         if let Some(taken) = [path, &public_path].into_iter().find(|path| path.symlink_metadata().is_ok()) {
-            return Err(error(taken, "it exists already, and a key is never overwritten"));
+            return Err(Error::new(taken, "it exists already, and a key is never overwritten"));
         }
-        let private = self.key.to_openssh(LineEnding::LF).map_err(|cause| error(path, cause))?;
+        let private = self.key.to_openssh(LineEnding::LF).map_err(|cause| Error::new(path, cause))?;
         for (path, text, mode) in
             [(path, &*private, 0o600), (&public_path, &format!("{}\n", self.public_text()), 0o644)]
         {
             let file = OpenOptions::new().write(true).create_new(true).mode(mode).open(path);
             file.and_then(|mut file| file.write_all(text.as_bytes()).and(file.sync_all()))
-                .map_err(|cause| error(path, cause))?;
+                .map_err(|cause| Error::new(path, cause))?;
         }
         Ok(public_path)
     }
@@ -131,7 +121,7 @@ pub fn trusted_keys(path: &Path) -> Result<Vec<PublicKey>, Error> {
         if line.is_empty() || line.starts_with('#') {
             continue;
         }
-        let refuse = |problem: &str| error(path, format!("line {number}: {problem}"));
+        let refuse = |problem: &str| Error::new(path, format!("line {number}: {problem}"));
         let words: Vec<&str> = line.split_whitespace().collect();
         let start = words
             .windows(2)
@@ -152,7 +142,7 @@ pub fn trusted_keys(path: &Path) -> Result<Vec<PublicKey>, Error> {
         }
     }
     if keys.is_empty() {
-        return Err(error(path, format!("it lists no Ed25519 key for the namespace {NAMESPACE}")));
+        return Err(Error::new(path, format!("it lists no Ed25519 key for the namespace {NAMESPACE}")));
     }
     Ok(keys)
 }

@@ -6,6 +6,8 @@ mod heat;
 mod html;
 pub mod keys;
 mod plot;
+pub mod search;
+pub mod terms;
 
 use serde::{Deserialize, Serialize};
 
@@ -16,6 +18,7 @@ pub const FORMAT: u32 = 1;
 pub const NODE: &str = "node";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "lowercase")]
 pub enum Verdict {
     Pass,
@@ -24,6 +27,7 @@ pub enum Verdict {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 pub enum Status {
     NotApplicable,
@@ -34,6 +38,7 @@ pub enum Status {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Report {
     pub format: u32,
     pub verdict: Verdict,
@@ -48,9 +53,13 @@ pub struct Report {
 
 /// What was run, on what terms, and by which program.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Run {
     pub id: String,
     pub node: String,
+    /// In a run across nodes, its name in the list of hosts.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub host: Option<String>,
     /// By the node's clock, which may be wrong.
     pub started: String,
     pub seconds: f64,
@@ -76,12 +85,14 @@ pub struct Run {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Named {
     pub name: String,
     pub sha512: String,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Part {
     pub id: String,
     pub kind: String,
@@ -96,6 +107,7 @@ pub struct Part {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct CheckResult {
     pub id: String,
     pub status: Status,
@@ -106,6 +118,7 @@ pub struct CheckResult {
 
 /// Which value stands when a metric is measured more than once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "lowercase")]
 pub enum Keep {
     Lowest,
@@ -114,6 +127,7 @@ pub enum Keep {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Metric {
     pub name: String,
     pub value: f64,
@@ -136,6 +150,7 @@ pub struct Metric {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct StageSpan {
     pub name: String,
     pub start_seconds: f64,
@@ -143,12 +158,14 @@ pub struct StageSpan {
 
 /// Every series has one value, or a null, for each of `seconds`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Telemetry {
     pub seconds: Vec<f32>,
     pub series: Vec<Series>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Series {
     pub part: String,
     pub name: String,
@@ -175,11 +192,20 @@ impl Report {
         causes
     }
 
-    /// Like `gpu:0000:18:00.0/sm17 (serial 1234)`, with the serial number of the part that can be replaced.
-    pub fn describe_part(&self, id: &str) -> String {
-        let whole = self.parts.iter().find(|part| part.id == whole_part(id));
-        whole.and_then(|part| part.serial.as_ref()).map_or(id.to_owned(), |serial| format!("{id} (serial {serial})"))
+    /// That of the part that can be replaced.
+    pub fn serial_of(&self, id: &str) -> Option<&str> {
+        self.parts.iter().find(|part| part.id == whole_part(id))?.serial.as_deref()
     }
+
+    /// Like `gpu:0000:18:00.0/sm17 (serial 1234)`.
+    pub fn describe_part(&self, id: &str) -> String {
+        self.serial_of(id).map_or(id.to_owned(), |serial| format!("{id} (serial {serial})"))
+    }
+}
+
+/// How serde spells a unit variant.
+pub fn word(value: impl Serialize) -> String {
+    serde_json::to_value(value).ok().and_then(|value| value.as_str().map(String::from)).unwrap_or_default()
 }
 
 /// The GPU of an SM and the NIC of a port; any other part itself.

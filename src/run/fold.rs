@@ -215,6 +215,7 @@ impl Fold {
         let suite = format!("{}the {} suite", if self.run.partial { "part of " } else { "" }, self.run.suite);
         let (causes, subject) = (report.causes(), if self.run.suite == "fabric" { "fabric" } else { "node" });
         let mut headline = match (report.verdict, gpus) {
+            (Verdict::Pass, _) if subject == "fabric" => format!("The fabric passed {suite}."),
             (Verdict::Pass, 0) => format!("The host alone passed {suite}. No GPU was tested."),
             (Verdict::Pass, 1) => format!("The node and its GPU passed {suite}."),
             (Verdict::Pass, _) => format!("The node and its {gpus} GPUs passed {suite}."),

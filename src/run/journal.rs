@@ -17,7 +17,7 @@ use crate::node::Inventory;
 use crate::report::keys::{Signer, seal_is_valid};
 use crate::report::{Named, Part, Run};
 
-pub const FILE: &str = "journal.jsonl";
+pub const FILE: &str = crate::report::folder::JOURNAL;
 pub const FORMAT: u32 = 1;
 /// Stands in for the seal before the first line, and keeps these signatures apart from any other use of the key.
 const FIRST_LINK: &str = "qualify-journal";
@@ -134,7 +134,7 @@ pub fn read(folder: &Path) -> Result<Journal, Error> {
     let unreadable = |source| Error::Unreadable { path: path.clone(), source };
     let is_being_written =
         matches!(File::open(&path).map_err(unreadable)?.try_lock_shared(), Err(TryLockError::WouldBlock));
-    let mut bytes = std::fs::read(&path).map_err(unreadable)?;
+    let mut bytes = crate::input::bytes(&path, crate::report::folder::MOST_BYTES).map_err(unreadable)?;
     // A power cut can leave half a line, or zeros where the last blocks should be.
     let written = bytes.iter().position(|&byte| byte == 0).unwrap_or(bytes.len());
     bytes.truncate(bytes[..written].iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1));

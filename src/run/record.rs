@@ -20,8 +20,7 @@ pub fn new_id() -> String {
 
 /// Fresh nodes may all be `localhost` in 1970, so only the id tells their reports apart.
 fn folder_name(run: &Run) -> String {
-    let plain = |letter: char| if letter.is_ascii_alphanumeric() || ".-_".contains(letter) { letter } else { '_' };
-    format!("qualify-{}-{}-{}", run.node.chars().take(64).map(plain).collect::<String>(), run.suite, run.id)
+    format!("qualify-{}-{}-{}", crate::escape::file_name(&run.node), run.suite, run.id)
 }
 
 /// Where a report goes when the user named no folder, or when theirs fails in the middle of a run.

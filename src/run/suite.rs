@@ -237,14 +237,17 @@ impl Request {
             .map_or(Ok(()), |profile| self.validate_profile(profile).map_err(|problem| profile.error(problem).into()))
     }
 
+    /// The metrics of a check that a floor may name. One profile serves all suites, so they are those of any.
+    pub fn rates(&self, check: &str) -> Option<Vec<String>> {
+        Some((checks::find(check)?.rates)(&Settings { whole_node: true, ..self.settings() }))
+    }
+
     fn validate_profile(&self, profile: &Profile) -> Result<(), String> {
         if let Some((flag, agreed)) = self.gpus.zip(profile.gpus).filter(|(flag, agreed)| flag != agreed) {
             return Err(format!("it says gpus = {agreed}, and the command line says --gpus {flag}"));
         }
-        // One profile serves all suites, so a floor may name a metric of any of them.
-        let widest = Settings { whole_node: true, ..self.settings() };
         for (id, floors) in &profile.floors {
-            let rates = (checks::find(id).ok_or(format!("floors.{id:?}: there is no such check"))?.rates)(&widest);
+            let rates = self.rates(id).ok_or(format!("floors.{id:?}: there is no such check"))?;
             if let Some(unknown) = floors.keys().find(|name| !rates.contains(name)) {
                 return Err(format!("floors.{id:?}.{unknown}: the speeds of that check are [{}]", rates.join(", ")));
             }

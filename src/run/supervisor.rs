@@ -277,6 +277,7 @@ fn begin<'s>(request: &Request, site: &Site, out: Option<&Path>, signer: &'s Sig
         id: new_id(),
         node: site.inventory.host.name.clone(),
         started: humantime::format_rfc3339_seconds(SystemTime::now().max(SystemTime::UNIX_EPOCH)).to_string(),
+        host: request.fabric.as_ref().map(|plan| plan.agenda.hosts[plan.rank].clone()),
         suite: request.suite.name().into(),
         suite_version: SUITE_VERSION,
         seed: format!("{:016x}", request.seed),

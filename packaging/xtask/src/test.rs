@@ -55,6 +55,17 @@ fn qemu() -> Result<()> {
     guest::fetch_kernel()
 }
 
+/// Other people's readers of the formats that qualify writes.
+fn readers() -> Result<()> {
+    let programs = [
+        ("chromium", "chromium"),
+        ("/usr/bin/jsonschema", "python3-jsonschema"),
+        ("xlsx2csv", "xlsx2csv"),
+        ("xmllint", "libxml2-utils"),
+    ];
+    programs.iter().try_for_each(|(program, package)| install(program, package))
+}
+
 fn launchers() -> Result<()> {
     let programs = [
         ("slurmctld", "slurmctld"),
@@ -77,6 +88,7 @@ pub fn run_all(filter: Option<&str>) -> Result<()> {
             ("openssh_", install("ssh-keygen", "openssh-client")),
             ("rack_", launchers()),
             ("guest::", qemu()),
+            ("readers_", readers()),
             ("namespace_", namespaces()),
         ]
     });
@@ -106,8 +118,9 @@ pub fn run_all(filter: Option<&str>) -> Result<()> {
     let is_benchmark = filter.is_some_and(|filter| filter.contains("benchmark_"));
     if is_benchmark {
         install("ib_write_bw", "perftest ibverbs-providers")?;
+        install("/usr/bin/time", "time")?;
     }
-    let mode: &[&str] = if is_benchmark { &["--nocapture"] } else { &["--skip", "benchmark_"] };
+    let mode: &[&str] = if is_benchmark { &["--nocapture", "--test-threads=1"] } else { &["--skip", "benchmark_"] };
     run(tests().args(filter).args(mode).args(unmet.iter().flat_map(|(word, _)| ["--skip", word])))?;
     for (word, reason) in &unmet {
         let listing = tests().args(["--list", word]).stderr(Stdio::null()).output()?.stdout;

@@ -49,6 +49,9 @@ fn each_fault_is_named(prepare: &str, launch: &str, hosts: &str) {
     );
     let node = on_rack(&script);
     assert_eq!(verdicts(&node, "throttled"), ["fail fabric-slow host:n2"; 4]);
+    let fleet = node.qualify(&["fleet", "throttled", "--json"]).json();
+    let faults = crate::outcome::items(&fleet["nodes"]).flat_map(|node| crate::outcome::items(&node["faults"]));
+    assert_eq!(Vec::from_iter(faults.map(|fault| &fault["part"])), ["host:n2"]);
     assert_eq!(verdicts(&node, "killed"), ["fail fabric-slow host:n2, node-lost host:n0"; 3]);
     let absent = "incomplete node-absent host:n3";
     assert_eq!(verdicts(&node, "partitioned"), [absent, absent, absent, "incomplete node-cut-off host:n3"]);

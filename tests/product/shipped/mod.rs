@@ -10,6 +10,7 @@ mod endings;
 mod fabric;
 mod facts;
 mod faults;
+mod fleet;
 mod guest;
 mod image;
 mod instinct;

@@ -1,0 +1,87 @@
+//! Text from a report, a driver or a user's file, made to stay text in each place that it is shown.
+
+use std::fmt::Write;
+
+/// Whether a character can steer a terminal, turn the direction of the text after it, or spoil XML.
+pub fn is_harmful(letter: char) -> bool {
+    letter.is_control() || matches!(letter, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{fffe}' | '\u{ffff}')
+}
+
+/// One line, with nothing harmful.
+pub fn line(text: &str) -> String {
+    text.replace(is_harmful, " ")
+}
+
+/// For the text of an HTML or XML element, or an attribute in double quotes. It is ASCII, so it needs no charset.
+pub fn markup(text: &str) -> String {
+    line(text).chars().fold(String::new(), |mut out, letter| {
+        match letter {
+            '&' => out += "&amp;",
+            '<' => out += "&lt;",
+            '>' => out += "&gt;",
+            '"' => out += "&quot;",
+            ' '..='~' => out.push(letter),
+            _ => _ = write!(out, "&#{};", u32::from(letter)),
+        }
+        out
+    })
+}
+
+/// For Markdown, anywhere but at the start of a line. Only what could act is escaped, so that a name like
+/// `Avg_*:0` or a rule like `x<-0.05` reads the same in the source.
+pub fn markdown(text: &str) -> String {
+    let letters: Vec<char> = line(text).chars().collect();
+    let paired = String::from_iter("*~$".chars().filter(|&letter| text.matches(letter).nth(1).is_some()));
+    let has_address = text.contains('@');
+    let closes =
+        |&place: &usize| letters[place] == '_' && !letters.get(place + 1).is_some_and(|next| next.is_alphanumeric());
+    let (last_closer, mut out) = ((0..letters.len()).rfind(closes), String::new());
+    for (place, &letter) in letters.iter().enumerate() {
+        let (before, after) = (place.checked_sub(1).map(|place| letters[place]), letters.get(place + 1).copied());
+        let acts = match letter {
+            '|' | '`' => true,
+            '\\' => after.is_none_or(|after| after.is_ascii_punctuation()),
+            '*' | '~' | '$' => paired.contains(letter),
+            '_' => !before.is_some_and(char::is_alphanumeric) && last_closer.is_some_and(|closer| closer > place),
+            ']' => matches!(after, Some('(' | '[')),
+            '<' => after.is_some_and(|after| after.is_alphabetic() || "/!?".contains(after)) || has_address,
+            '&' => after.is_some_and(|after| after.is_alphanumeric() || after == '#'),
+            _ => false,
+        };
+        // Not every renderer honours a backslash before every one of these.
+        if acts { _ = write!(out, "&#{};", u32::from(letter)) } else { out.push(letter) }
+    }
+    out
+}
+
+/// For a field of CSV, which a spreadsheet would otherwise take for a formula.
+pub fn spreadsheet(text: &str) -> String {
+    let text = line(text);
+    if text.trim_start().starts_with(['=', '+', '-', '@']) { format!("'{text}") } else { text }
+}
+
+/// For a part of a file's name.
+pub fn file_name(text: &str) -> String {
+    let plain = |letter: char| if letter.is_ascii_alphanumeric() || ".-_".contains(letter) { letter } else { '_' };
+    text.chars().take(64).map(plain).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nothing_acts() {
+        assert_eq!(line("a\x1b[2J\nb\u{202e}"), "a [2J b ");
+        assert_eq!(markup("<b a=\"&\">é"), "&lt;b a=&quot;&amp;&quot;&gt;&#233;");
+        assert_eq!(markdown("<b>|[a](b) *c*"), "&#60;b>&#124;[a&#93;(b) &#42;c&#42;");
+        assert_eq!(["=1+1", "\t@x", "a-b"].map(spreadsheet), ["'=1+1", "' @x", "a-b"]);
+        assert_eq!(file_name("../a b"), ".._a_b");
+    }
+
+    #[test]
+    fn markdown_leaves_metrics_and_rules_as_they_are() {
+        let text = r#"ib/IB_write_Avg_*:0 b/t:\d+ lambda x:x<-0.05 label["rule1"]>=2"#;
+        assert_eq!(markdown(text), text);
+    }
+}

@@ -1,0 +1,110 @@
+//! OCP Test & Validation 2.0: one stream of JSON lines for each report, with a step for each check.
+
+use std::time::{Duration, UNIX_EPOCH};
+
+use serde_json::{Value, json};
+
+use crate::report::{CheckResult, Effect, Finding, Metric, Report, Status, Verdict};
+
+/// The schema takes no null.
+fn without_nulls(mut object: Value) -> Value {
+    object.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
+    object
+}
+
+fn start(report: &Report) -> Value {
+    let run = &report.run;
+    let hardware = report.parts.iter().map(|part| {
+        without_nulls(json!({
+            "hardwareInfoId": part.id, "name": part.model.as_ref().unwrap_or(&part.id), "partType": part.kind,
+            "serialNumber": part.serial, "location": part.pci, "version": part.details.get("firmware"),
+        }))
+    });
+    let software = report.inventory.host.versions.iter();
+    let software = software.map(|(name, version)| json!({ "softwareInfoId": name, "name": name, "version": version }));
+    json!({ "testRunStart": {
+        "name": "qualify",
+        "version": run.image.name,
+        "commandLine": format!("qualify --suite {}", run.suite),
+        "parameters": run,
+        "dutInfo": {
+            "dutInfoId": run.node, "name": run.node,
+            "hardwareInfos": Vec::from_iter(hardware), "softwareInfos": Vec::from_iter(software),
+        },
+    }})
+}
+
+fn measurement(metric: &Metric) -> Value {
+    let validators =
+        metric.floor.map(|floor| json!([{ "name": "floor", "type": "GREATER_THAN_OR_EQUAL", "value": floor }]));
+    json!({ "measurement": without_nulls(json!({
+        "name": metric.name, "value": metric.value, "unit": metric.unit, "hardwareInfoId": metric.part,
+        "validators": validators, "metadata": metric.peer.as_ref().map(|peer| json!({ "peer": peer })),
+    }))})
+}
+
+fn finding(finding: &Finding) -> Value {
+    let Finding { code, part, message, action, .. } = finding;
+    let log = |severity| json!({ "log": { "severity": severity, "message": format!("{code} {part}: {message}") } });
+    match finding.effect {
+        Effect::Info => log("INFO"),
+        Effect::Warn => log("WARNING"),
+        Effect::Incomplete | Effect::ToolFault => {
+            json!({ "error": { "symptom": code, "message": format!("{part}: {message} {action}") } })
+        }
+        Effect::Fail => json!({ "diagnosis": {
+            "verdict": code, "type": "FAIL", "message": format!("{message} {action}"), "hardwareInfoId": part,
+        }}),
+    }
+}
+
+fn step(check: &CheckResult) -> impl Iterator<Item = Value> {
+    let passed = matches!(check.status, Status::Pass | Status::Warn);
+    let status = match check.status {
+        Status::NotApplicable => "SKIP",
+        Status::Incomplete => "ERROR",
+        _ => "COMPLETE",
+    };
+    [json!({ "testStepStart": { "name": check.id } })]
+        .into_iter()
+        .chain(check.metrics.iter().map(measurement))
+        .chain(check.findings.iter().map(finding))
+        .chain(passed.then(|| json!({ "diagnosis": { "verdict": format!("{}-pass", check.id), "type": "PASS" } })))
+        .chain([json!({ "testStepEnd": { "status": status } })])
+}
+
+pub fn stream(report: &Report) -> String {
+    let (began, mut text, mut number) =
+        (humantime::parse_rfc3339(&report.run.started).unwrap_or(UNIX_EPOCH), String::new(), 0);
+    let mut emit = |seconds: f64, kind: &str, artifact: Value| {
+        // The format ends with the year 9999.
+        let last = UNIX_EPOCH + Duration::from_secs(253_402_300_799);
+        let time =
+            Duration::try_from_secs_f64(seconds).ok().and_then(|since| began.checked_add(since)).unwrap_or(began);
+        let timestamp = humantime::format_rfc3339_millis(time.min(last)).to_string();
+        text += &super::json_line(&json!({ "sequenceNumber": number, "timestamp": timestamp, kind: artifact }));
+        number += 1;
+    };
+    emit(0.0, "schemaVersion", json!({ "major": 2, "minor": 0 }));
+    emit(0.0, "testRunArtifact", start(report));
+    let mut seconds = 0.0_f64;
+    for check in &report.checks {
+        let stage = report.stages.iter().find(|stage| stage.name == check.id);
+        seconds = seconds.max(stage.map_or(0.0, |stage| stage.start_seconds));
+        for mut artifact in step(check) {
+            artifact["testStepId"] = check.id.as_str().into();
+            emit(seconds, "testStepArtifact", artifact);
+        }
+    }
+    let (flaws, end) = (super::flaws(report), report.run.seconds.max(seconds));
+    for flaw in &flaws {
+        emit(end, "testRunArtifact", json!({ "error": { "symptom": "departure", "message": flaw } }));
+    }
+    let (status, result) = match report.verdict {
+        Verdict::Fail => ("COMPLETE", "FAIL"),
+        Verdict::Pass if flaws.is_empty() => ("COMPLETE", "PASS"),
+        _ => ("ERROR", "NOT_APPLICABLE"),
+    };
+    emit(end, "testRunArtifact", json!({ "testRunEnd": { "status": status, "result": result } }));
+    text
+}

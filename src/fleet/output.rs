@@ -1,0 +1,127 @@
+//! The files that `fleet` writes: its page, its JSON, the baseline and the tickets.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+
+use minijinja::value::Serde;
+use minijinja::{Environment, context};
+use serde::Serialize;
+
+use super::outliers::Spread;
+use super::{Fault, Fleet, Node};
+use crate::escape::{file_name, markdown};
+use crate::report::search::{FLEET_JSON, FLEET_PAGE};
+use crate::report::whole_part;
+use crate::stats::rounded;
+
+const PLOT_WIDTH: f64 = 240.0;
+const PLOT_HEIGHT: f64 = 44.0;
+
+#[derive(Serialize)]
+struct Plot<'f> {
+    spread: &'f Spread,
+    /// The outlines of all values, and of the slow ones.
+    paths: [String; 2],
+    /// Where the usual value and the limit lie, if they are within it.
+    marks: [Option<u32>; 2],
+}
+
+fn plot(spread: &Spread) -> Plot<'_> {
+    // By the square root, so that one slow part shows beside a thousand others.
+    let most = f64::from(spread.bins.iter().map(|bin| bin[0]).max().unwrap_or(1));
+    let width = PLOT_WIDTH / spread.bins.len() as f64;
+    let path = |which: usize| {
+        let bins = spread.bins.iter().enumerate().filter(|(_, bin)| bin[which] > 0);
+        String::from_iter(bins.map(|(place, bin)| {
+            let height = (PLOT_HEIGHT * (f64::from(bin[which]) / most).sqrt()).max(2.0);
+            format!("M{} {PLOT_HEIGHT}v-{height:.0}h{}v{height:.0}z", place as f64 * width, width - 1.0)
+        }))
+    };
+    let mark = |value: Option<f64>| {
+        let share = (value? - spread.lowest) / (spread.highest - spread.lowest);
+        (0.0..=1.0).contains(&share).then_some((share * PLOT_WIDTH) as u32)
+    };
+    Plot { spread, paths: [0, 1].map(path), marks: [Some(spread.usual), spread.limit].map(mark) }
+}
+
+fn page(fleet: &Fleet) -> String {
+    let mut plots = BTreeMap::<_, Vec<Plot>>::new();
+    for spread in &fleet.spreads {
+        plots.entry((&spread.check, &spread.class, &spread.suite)).or_default().push(plot(spread));
+    }
+    let mut environment = Environment::new();
+    environment.add_filter("rounded", rounded);
+    let page = context! {
+        accepted => fleet.is_accepted(),
+        headline => fleet.headline(),
+        counts => Serde(Vec::from_iter(&fleet.counts)),
+        nodes => Serde(Vec::from_iter(fleet.nodes.iter().map(|node| (node, node.gist())))),
+        fabric_faults => Serde(&fleet.fabric_faults),
+        damaged => Serde(&fleet.damaged),
+        foreign => Serde(&fleet.foreign),
+        notes => Serde(&fleet.notes),
+        plots => Serde(Vec::from_iter(plots.values())),
+    };
+    // The name's ending turns escaping on.
+    environment.render_named_str("page.html", include_str!("page.html"), page).expect("the template is well formed")
+}
+
+fn ticket(node: Option<&Node>, faults: &[&Fault]) -> String {
+    let known = |text: Option<&String>| text.map_or("not known".into(), |text| markdown(text));
+    let (first, name) = (faults[0], node.map_or("the fabric".into(), |node| markdown(&node.name)));
+    let mut text =
+        format!("# Return ticket: {} of {name}\n\n| Field | Value |\n|---|---|\n", markdown(whole_part(&first.part)));
+    let chassis = node.and_then(|node| node.serial.as_ref());
+    for (field, value) in
+        [("Model", first.model.as_ref()), ("Serial number", first.serial.as_ref()), ("Node's serial number", chassis)]
+    {
+        let _ = writeln!(text, "| {field} | {} |", known(value));
+    }
+    for fault in faults {
+        let entry = node.and_then(|node| node.reports.iter().find(|entry| entry.run == fault.run));
+        let _ = write!(text, "\n## {} on {}\n\n", markdown(&fault.code), markdown(&fault.part));
+        let lines = [
+            ("Found", Some(fault.message.clone())),
+            ("To do", Some(fault.action.clone())),
+            ("Since then", fault.note.clone()),
+            (
+                "Run",
+                Some(entry.map_or(fault.run.clone(), |entry| {
+                    format!("{}, {} suite, {}", entry.run, entry.suite, entry.started)
+                })),
+            ),
+            ("Signed by", entry.map(|entry| entry.signer.clone())),
+            ("Signed report", Some(fault.folder.clone())),
+        ];
+        for (label, value) in lines {
+            text.extend(value.map(|value| format!("- **{label}:** {}\n", markdown(&value))));
+        }
+    }
+    text
+}
+
+/// One for each part at fault, by its path in the folder.
+pub fn tickets(fleet: &Fleet) -> BTreeMap<String, String> {
+    let owners = fleet.nodes.iter().map(|node| (Some(node), &node.faults)).chain([(None, &fleet.fabric_faults)]);
+    let mut tickets = BTreeMap::new();
+    for (node, faults) in owners {
+        let mut parts = BTreeMap::<_, Vec<&Fault>>::new();
+        faults.iter().for_each(|fault| parts.entry((whole_part(&fault.part), &fault.serial)).or_default().push(fault));
+        for ((part, _), faults) in parts {
+            let stem = format!("{}-{}", file_name(node.map_or("fabric", |node| &node.name)), file_name(part));
+            // A stick's file system may not tell the cases apart.
+            let stem = format!("tickets/{}", stem.trim_start_matches('.').to_lowercase());
+            let mut names = [format!("{stem}.md")].into_iter().chain((2..).map(|number| format!("{stem}-{number}.md")));
+            let name = names.find(|name| !tickets.contains_key(name)).expect("the numbers do not end");
+            tickets.insert(name, ticket(node, &faults));
+        }
+    }
+    tickets
+}
+
+/// All but the tickets, by their names.
+pub fn files(fleet: &Fleet) -> Vec<(String, String)> {
+    let json = serde_json::to_string_pretty(fleet).expect("a fleet is plain data") + "\n";
+    let baseline = fleet.baseline.clone().map(|text| ("baseline.toml".into(), text));
+    [(FLEET_PAGE.into(), page(fleet)), (FLEET_JSON.into(), json)].into_iter().chain(baseline).collect()
+}
