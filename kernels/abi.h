@@ -55,7 +55,9 @@ struct GemmArgs {
     u64 scratch; // the partial sums of a split-K kernel
     u32 rotation;
     Fault fault;
-    u32 padding[7];
+    u32 unused;
+    u64 bias; // one for each column, or 0; only a layer's kernel takes it
+    u32 padding[4];
 };
 
 enum Distribution : u32 { kUniform, kNormal, kExact };
@@ -143,6 +145,23 @@ struct UnitArgs {
 
 struct CountArgs {
     u64 counter;
+};
+
+enum ConvolutionPass : u32 { kForwardPass, kDataPass, kFilterPass };
+
+// Square images and filters, with the channels last. The pass says which of the three is the output.
+struct ConvolutionArgs {
+    u64 image, filter, result, ledger;
+    u32 batch, channels, side, filters, window, stride, pad, pass;
+    u32 count;                // of the output's elements
+    float absolute, relative; // as for a GEMM
+    u32 padding;
+};
+
+// A block takes each row.
+struct FrameArgs {
+    u64 base, sums;
+    u32 pitch, row_bytes;
 };
 
 static_assert(sizeof(GemmArgs) == 512 && sizeof(SweepArgs) == 96 && sizeof(Ledger) == 1568);

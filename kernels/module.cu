@@ -1,10 +1,13 @@
 // The entry points of the CUDA module. `cargo xtask kernels` compiles this file once for each architecture.
 
+#include "convolution.cuh"
+#include "frames.cuh"
 #include "gemm/operands.cuh"
 #include "portable.cuh"
 #include "staged/fp32.cuh"
 #include "staged/fp64.cuh"
 #include "staged/mma.cuh"
+#include "train/module.cuh"
 
 #define ELEMENT_TYPE(name, T, Math)                                                                          \
     OPERANDS_AND_REFERENCE(name, T)                                                                          \
@@ -22,6 +25,16 @@ ELEMENT_TYPE(e4m3, E4m3, staged::TensorMath<E4m3>)
 ELEMENT_TYPE(e5m2, E5m2, staged::TensorMath<E5m2>)
 #endif
 
+#define CONVOLUTION_TYPE(name, T)                                                   \
+    KERNEL(convolution_##name, ConvolutionArgs) { convolution::compare<T>(args); } \
+    GEOMETRY(convolution_##name, convolution::kThreads, 0, 1)
+
+CONVOLUTION_TYPE(fp32, float)
+CONVOLUTION_TYPE(fp16, Half)
+CONVOLUTION_TYPE(bf16, Bfloat16)
+KERNEL(frame_sum, FrameArgs) { frames::sum(args); }
+GEOMETRY(frame_sum, frames::kThreads, 0, 1)
+
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #include "hopper/gemm.cuh"
 #include "hopper/split.cuh"
@@ -38,4 +51,12 @@ HOPPER_KERNEL(gemm_wgmma_e4m3, hopper::gemm<E4m3>, hopper::kTileColumns, 0)
 HOPPER_KERNEL(gemm_wgmma_e5m2, hopper::gemm<E5m2>, hopper::kTileColumns, 0)
 HOPPER_KERNEL(gemm_wgmma_int8, hopper::gemm<Int8>, hopper::kTileColumns, 0)
 HOPPER_KERNEL(gemm_split_e4m3, hopper::split_gemm<E4m3>, hopper::kPieceColumns, hopper::kSlices)
+
+#define LAYER_TYPE(name, T)                                                                               \
+    HOPPER_KERNEL(train_forward_##name, (hopper::gemm<T, hopper::Use::kForward>), hopper::kTileColumns, 0)   \
+    HOPPER_KERNEL(train_backward_##name, (hopper::gemm<T, hopper::Use::kBackward>), hopper::kTileColumns, 0) \
+    HOPPER_KERNEL(train_weights_##name, (hopper::gemm<T, hopper::Use::kWeights>), hopper::kTileColumns, 0)
+
+LAYER_TYPE(bf16, Bf16)
+LAYER_TYPE(fp16, Fp16)
 #endif

@@ -11,6 +11,7 @@ mod fleet;
 mod gpu;
 mod image;
 mod input;
+mod libraries;
 mod logs;
 mod net;
 mod node;

@@ -18,6 +18,14 @@ pub fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
     quantile(&values, 0.5)
 }
 
+/// The mean and the percentiles by their names, each the nearest sample. There must be one.
+pub fn latencies(mut times: Vec<f64>) -> Vec<(String, f64)> {
+    times.sort_by(f64::total_cmp);
+    let nearest = |percent: f64| times[(percent / 100.0 * (times.len() - 1) as f64).round_ties_even() as usize];
+    let percentiles = [50.0, 90.0, 95.0, 99.0, 99.9].map(|percent| (format!("p{percent}"), nearest(percent)));
+    mean(&times).map(|mean| ("mean".into(), mean)).into_iter().chain(percentiles).collect()
+}
+
 /// The value that occurs most often, and how often. Of several, the greatest.
 pub fn commonest<T: Ord>(values: impl IntoIterator<Item = T>) -> Option<(T, usize)> {
     let mut counts = std::collections::BTreeMap::new();
@@ -47,6 +55,12 @@ pub fn rounded(value: f64) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn percentiles_are_the_nearest_samples() {
+        let values = latencies((0..=1000).rev().map(f64::from).collect()).into_iter().map(|(_, value)| value);
+        assert_eq!(Vec::from_iter(values), [500.0, 500.0, 900.0, 950.0, 990.0, 999.0]);
+    }
 
     #[test]
     fn half_is_no_majority() {

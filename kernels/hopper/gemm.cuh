@@ -2,13 +2,21 @@
 // loads of one tile overlap the output of the last.
 #pragma once
 
+#include "../train/vector.cuh"
 #include "outbox.cuh"
 
 namespace hopper {
 
 constexpr u32 kBand = 8;
 
-template <class T> DEVICE void gemm(const GemmArgs& args) {
+template <class T> DEVICE void add_bias(float (&sums)[kSums], const u32* bias) {
+    UNROLL for (int i = 0; i < kSums; i += 4) {
+        const float2 pair = train::unpack<T>(__ldg(bias + i + lane_id() % 4));
+        sums[i] += pair.x, sums[i + 1] += pair.y, sums[i + 2] += pair.x, sums[i + 3] += pair.y;
+    }
+}
+
+template <class T, Use kUse = Use::kPlain> DEVICE void gemm(const GemmArgs& args) {
     Pipeline pipeline(args);
     const Matrices& p = args.matrices;
     const u32 rows = p.m / (kCluster * kTileRows), columns = p.n / kTileColumns, steps = p.k_bytes / kStepBytes;
@@ -29,11 +37,13 @@ template <class T> DEVICE void gemm(const GemmArgs& args) {
         if (threadIdx.x == kMathWarps * 32) {
             for (u32 pair = first; pair < pairs; pair += clusters) {
                 const TilePlace tile = place(pair);
-                const u32 b_row = tile.matrix * p.n + tile.column * kTileColumns;
-                // Every other wave runs K backwards, to start on what the last one left in L2.
-                const bool backwards = pair / clusters % 2;
+                const u32 a_row = tile.row * kTileRows - (kUse == Use::kWeights ? tile.matrix * p.m : 0);
+                const u32 b_row = (kUse >= Use::kBackward ? 0 : tile.matrix * p.n) + tile.column * kTileColumns;
+                // Every other wave runs K backwards, to start on what the last one left in L2. A layer's sums must not
+                // depend on the number of SMs.
+                const bool backwards = kUse == Use::kPlain && pair / clusters % 2;
                 for (u32 step = 0; step < steps; ++step)
-                    pipeline.load(args, tile.row * kTileRows, b_row, backwards ? steps - 1 - step : step);
+                    pipeline.load<kUse>(args, a_row, b_row, backwards ? steps - 1 - step : step, tile.matrix * steps * 64);
             }
             pipeline.drain();
         }
@@ -43,7 +53,12 @@ template <class T> DEVICE void gemm(const GemmArgs& args) {
         Outbox<T> outbox(args, pipeline.base, warp);
         for (u32 pair = first; pair < pairs; pair += clusters) {
             const TilePlace tile = place(pair);
-            pipeline.multiply<T, Outbox<T>::kHeld>(sums, warp, steps, [&](int piece) { outbox.send_held(piece); });
+            const u32* bias = reinterpret_cast<const u32*>(args.bias) + tile.column * kTileColumns / 2;
+            if (kUse == Use::kForward && args.bias) asm volatile("prefetch.global.L1 [%0];" ::"l"(bias + lane_id() % 16 * 8));
+            pipeline.multiply<T, Outbox<T>::kHeld, kUse>(sums, warp, steps, [&](int piece) { outbox.send_held(piece); });
+            if constexpr (kUse == Use::kForward) {
+                if (args.bias) add_bias<T>(sums, bias);
+            }
             outbox.put(sums, tile);
         }
         UNROLL for (int piece = 0; piece < Outbox<T>::kHeld; ++piece) outbox.send_held(piece);

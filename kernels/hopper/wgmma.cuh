@@ -20,19 +20,20 @@ constexpr int kSums = 128; // per thread
 #define SUMS_16(c, i) SUMS_4(c, i), SUMS_4(c, i + 4), SUMS_4(c, i + 8), SUMS_4(c, i + 12)
 #define SUMS_64(c, i) SUMS_16(c, i), SUMS_16(c, i + 16), SUMS_16(c, i + 32), SUMS_16(c, i + 48)
 
-// d = a * b, plus d itself if `accumulate` is not 0.
+// d = a * b, plus d itself if `accumulate` is not 0. A turned operand has M or N contiguous, and must have 16 bits.
 #define WGMMA(Type, instruction, modifiers, constraint)                                             \
+    template <bool kTurnedA = false, bool kTurnedB = false>                                         \
     DEVICE void wgmma(Type, Type::Sum (&d)[kSums], u64 a, u64 b, u32 accumulate) {                  \
         asm volatile("{ .reg .pred p; setp.ne.u32 p, %130, 0;"                                      \
                      "wgmma.mma_async.sync.aligned.m64n256" instruction " {" SUM_OPERANDS "}, "     \
                      "%128, %129, p" modifiers "; }"                                                \
                      : SUMS_64(constraint, 0), SUMS_64(constraint, 64)                              \
-                     : "l"(a), "l"(b), "r"(accumulate));                                            \
+                     : "l"(a), "l"(b), "r"(accumulate), "n"(+kTurnedA), "n"(+kTurnedB));            \
     }
 
 WGMMA(Tf32, "k8.f32.tf32.tf32", ", 1, 1", "+f")
-WGMMA(Fp16, "k16.f32.f16.f16", ", 1, 1, 0, 0", "+f")
-WGMMA(Bf16, "k16.f32.bf16.bf16", ", 1, 1, 0, 0", "+f")
+WGMMA(Fp16, "k16.f32.f16.f16", ", 1, 1, %131, %132", "+f")
+WGMMA(Bf16, "k16.f32.bf16.bf16", ", 1, 1, %131, %132", "+f")
 WGMMA(E4m3, "k32.f32.e4m3.e4m3", ", 1, 1", "+f")
 WGMMA(E5m2, "k32.f32.e5m2.e5m2", ", 1, 1", "+f")
 WGMMA(Int8, "k32.s32.s8.s8", "", "+r")
@@ -40,6 +41,13 @@ WGMMA(Int8, "k32.s32.s8.s8", "", "+r")
 // Describes K-contiguous rows of 128 bytes, swizzled by 128 bytes, in groups of eight rows 1024 bytes apart.
 DEVICE u64 operand_descriptor(u32 address) {
     return (address & 0x3ffff) >> 4 | 1ull << 16 | (1024ull >> 4) << 32 | 1ull << 62;
+}
+
+// The same for squares of 64 x 64 whose rows are K, one after another. An instruction takes 16 of those rows.
+constexpr u32 kTurnedBytes = 64 * 128, kTurnedStep = 16 * 128 >> 4;
+
+DEVICE u64 turned_descriptor(u32 address) {
+    return (address & 0x3ffff) >> 4 | u64{kTurnedBytes >> 4} << 16 | (1024ull >> 4) << 32 | 1ull << 62;
 }
 
 DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -55,7 +55,7 @@ fn judge_audit(audit: &Audit, work: &str, in_sm: bool, gpu: &str) -> Vec<Finding
     findings
 }
 
-fn describe(accuracy: &Accuracy, work: &str) -> String {
+pub fn describe_accuracy(accuracy: &Accuracy, work: &str) -> String {
     let Some(first) = accuracy.first_wrong.first() else {
         return format!("The reference for {work} covered {} of {} elements.", accuracy.checked, accuracy.elements);
     };
@@ -78,7 +78,7 @@ pub fn judge_proof(proof: &Proof, gpu: &str, out: &mut Judgement) {
             let name = format!("{} ({inputs:?} inputs, seed {seed:x}, {design})", problem.name());
             out.answers.push(Answer { name, part: gpu.to_owned(), digest: format!("{:016x}", proof.digest) });
         } else {
-            findings.push(Finding::new(Code::WrongAnswer, gpu, describe(accuracy, &work)).about(&work));
+            findings.push(Finding::new(Code::WrongAnswer, gpu, describe_accuracy(accuracy, &work)).about(&work));
         }
     }
     out.findings.extend(findings);

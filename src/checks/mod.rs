@@ -14,6 +14,7 @@ mod host;
 mod host_copy;
 mod judgement;
 mod latency;
+pub mod libraries;
 mod memory_test;
 pub mod node;
 mod peers;
@@ -22,6 +23,7 @@ pub mod rdma;
 pub mod selftest;
 pub mod shootout;
 pub mod team;
+pub mod training;
 mod units;
 mod wide;
 
@@ -67,14 +69,21 @@ pub const MEASURED: &[&Check] = &[
     &plugin::CHECK,
     &collectives::THROUGH_PLUGIN,
     GEMM,
+    &training::CHECK,
+    &libraries::blas::CHECK,
+    &libraries::convolution::CHECK,
+    &libraries::inference::CHECK,
+    &libraries::video::CHECK,
+    &libraries::render::CHECK,
     GPU_BURN,
     HOST_BURN,
     &fabric::CHECK,
     &collectives::ACROSS_NODES,
+    &collectives::TRAINING,
 ];
 
 /// They make up the suite `fabric`, and are in no other.
-pub const ACROSS_NODES: [&str; 2] = [fabric::CHECK.id, collectives::ACROSS_NODES.id];
+pub const ACROSS_NODES: [&str; 3] = [fabric::CHECK.id, collectives::ACROSS_NODES.id, collectives::TRAINING.id];
 
 /// The ids of the checks that have no stage of their own, with what they do.
 pub fn unmeasured() -> impl Iterator<Item = (&'static str, &'static str)> {

@@ -8,10 +8,11 @@ use serde::{Deserialize, Serialize};
 use super::Context;
 use crate::gpu::abi::Fault;
 use crate::gpu::cuda::Cuda;
-use crate::gpu::cuda::cublaslt::{CublasLt, Product};
 use crate::gpu::gemm::{DataType, Family, Gemm, Operands, Problem};
+use crate::gpu::timing::choose_fastest;
 use crate::gpu::timing::{Load, Rate, burst, sustain};
 use crate::gpu::{Cause, Device, Error, Result};
+use crate::libraries::blas::Blas;
 
 pub const BASELINE: &str = "cublaslt";
 
@@ -61,19 +62,6 @@ impl Job {
     }
 }
 
-fn choose_algorithm(device: &dyn Device, product: &mut Product, seconds: f64) -> Result<()> {
-    // Warm first, or the first candidate would be timed on a GPU that its power limit has not slowed yet.
-    sustain(device, product, 4.0 * seconds)?;
-    // Up and then down the list, so that a drift of the clock favours no candidate.
-    let mut rates = vec![0.0; product.algorithms.len()];
-    for candidate in (0..rates.len()).chain((0..rates.len()).rev()) {
-        product.chosen = candidate;
-        rates[candidate] += sustain(device, product, seconds)?.sustained(1.0).value;
-    }
-    product.chosen = (0..rates.len()).max_by(|&a, &b| rates[a].total_cmp(&rates[b])).unwrap_or(0);
-    Ok(())
-}
-
 /// A module of kernels, with what is added to their names.
 type Build = (String, Box<dyn Device>);
 
@@ -84,7 +72,7 @@ fn open_rival(path: &Path) -> Result<Build> {
     Ok((format!("@{}", path.file_stem().unwrap_or_default().display()), Box::new(device)))
 }
 
-fn compete(builds: &[Build], job: &Job, problem: Problem, library: Option<&CublasLt>) -> Result<Vec<Row>> {
+fn compete(builds: &[Build], job: &Job, problem: Problem, library: Option<&Blas>) -> Result<Vec<Row>> {
     let device = &*builds[0].1;
     let families = if job.families.is_empty() { vec![None] } else { job.families.iter().copied().map(Some).collect() };
     let mut ours = Vec::new();
@@ -103,7 +91,7 @@ fn compete(builds: &[Build], job: &Job, problem: Problem, library: Option<&Cubla
     let mut theirs =
         library.zip(operands.as_ref()).map(|(library, operands)| library.product(operands)).transpose()?.flatten();
     if let Some(product) = &mut theirs {
-        choose_algorithm(device, product, TRIAL_SHARE * job.seconds)?;
+        choose_fastest(device, product, TRIAL_SHARE * job.seconds)?;
     }
 
     let work = problem.shape.teraflop();
@@ -154,7 +142,7 @@ pub fn measure(job: &Job, context: &Context) -> Result<()> {
     let builds =
         [own].into_iter().chain(job.rivals.iter().map(|path| open_rival(path))).collect::<Result<Vec<Build>>>()?;
     let device = &*builds[0].1;
-    let library = job.baseline.then(|| CublasLt::open(device, job.library.as_deref())).transpose()?;
+    let library = job.baseline.then(|| Blas::load(device, job.library.as_deref())).transpose()?;
     job.problems.iter().try_for_each(|&problem| {
         let rows = compete(&builds, job, problem, library.as_ref())?;
         let tf32 = (problem.data_type == DataType::Tf32).then(|| Gemm::new(device, problem, None, Fault::default()));

@@ -53,6 +53,8 @@ pub struct Knobs {
     pub model: Option<collectives::Model>,
     pub fabric: Option<crate::fabric::Plan>,
     pub rdma: Option<rdma::Work>,
+    pub training: Option<crate::gpu::train::Recipe>,
+    pub library: super::libraries::Knobs,
     pub trials: Option<plugin::Trials>,
 }
 
@@ -64,6 +66,7 @@ pub enum Uses {
     /// Ours, whatever else there is.
     OwnPlugin,
     Verbs,
+    Package(crate::profile::Package),
 }
 
 pub struct Crewing {

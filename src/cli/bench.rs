@@ -7,11 +7,12 @@ use clap::{Args, Subcommand, value_parser};
 use super::knobs::{InferenceOptions, Job, NcclOptions, PeerOptions, PluginOptions, RdmaOptions};
 use super::run::fresh_seed;
 use super::text::{complain, finding, row, say, say_json, table};
+use super::workloads::{BlasOptions, ConvolutionOptions, GptOptions, OnnxOptions, RenderOptions, VideoOptions};
 use super::{Exit, Failure, shootout};
 use crate::checks::detect::{Sighting, Survey};
 use crate::checks::{self, Judgement, Settings, Subject, failure};
 use crate::node::PciAddress;
-use crate::report::{Metric, NODE};
+use crate::report::{Code, Metric, NODE};
 use crate::run::{Request, Site, Task};
 use crate::stats::rounded;
 
@@ -35,6 +36,18 @@ pub enum Command {
     Nccl(NcclOptions),
     /// Layers of two GEMMs and an all-reduce, with the percentiles of a step's time
     DistInference(InferenceOptions),
+    /// Training steps of GPT-2 on qualify's own kernels, on all GPUs together
+    Gpt(GptOptions),
+    /// Matrix products through the node's cuBLASLt or hipBLASLt
+    Blas(BlasOptions),
+    /// Convolutions through the node's cuDNN
+    Convolution(ConvolutionOptions),
+    /// VGG, an LSTM and GPT-2 through the node's ONNX Runtime
+    Inference(OnnxOptions),
+    /// Video decoding on all NVDEC engines
+    Video(VideoOptions),
+    /// Geometry, shadow and lighting passes through Vulkan
+    Render(RenderOptions),
     /// Writes, reads and sends through the RDMA ports, in loopback and between them
     Rdma(RdmaOptions),
     /// NCCL's network plugin alone: the one added to the image, or the node's, or qualify's own
@@ -142,6 +155,12 @@ pub fn run(command: &Command) -> Result<Exit, Failure> {
         Command::Peers(options) => return in_teams(options.job()),
         Command::Nccl(options) => return in_teams(options.job()?),
         Command::DistInference(options) => return in_teams(options.job()),
+        Command::Gpt(options) => return in_teams(options.job()?),
+        Command::Blas(options) => return in_teams(options.job()),
+        Command::Convolution(options) => return in_teams(options.job()),
+        Command::Inference(options) => return in_teams(options.job()),
+        Command::Video(options) => return in_teams(options.job()?),
+        Command::Render(options) => return in_teams(options.job()),
         Command::Rdma(options) => return in_teams(options.job()),
         Command::Plugin(options) => return in_teams(options.job()?),
         Command::MemoryBandwidth(options) => ("gpu.memory-bandwidth", options),
@@ -190,7 +209,7 @@ fn in_teams(Job { id, source, request, knobs }: Job) -> Result<Exit, Failure> {
     site.equip(&request)?;
     let survey = site.survey();
     let gpus = Vec::from_iter(survey.usable());
-    if gpus.is_empty() && crewing.needs_gpus {
+    if gpus.is_empty() && crewing.needs_gpus && !knobs.library.on_host {
         return Err(no_gpu(&survey));
     }
     match site.measure_in_teams((check, crewing), &Settings { knobs, ..request.settings() }, &gpus) {
@@ -225,5 +244,10 @@ fn show(id: &str, part: &str, judgements: impl IntoIterator<Item = Judgement>, a
         say(&format!("{id} on {part}\n{}", table(&Vec::from_iter(all.metrics.iter().map(line)), &[1])));
         all.findings.iter().for_each(|found| say(&finding(found, &found.part)));
     }
-    Exit::of_findings(&all.findings)
+    match Exit::of_findings(&all.findings) {
+        Exit::Pass if all.metrics.is_empty() && all.findings.iter().any(|found| found.is(Code::Untested)) => {
+            Exit::Incomplete
+        }
+        exit => exit,
+    }
 }

@@ -16,8 +16,8 @@ use crate::run::{Request, Suite};
 const LARGEST_FILE_BYTES: u64 = 256 << 20;
 const SHORTEST_TOKEN_BYTES: usize = 16;
 /// Of Slurm, Open MPI, MPICH and a Kubernetes indexed Job.
-const RANKS: [&str; 4] = ["SLURM_NODEID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "JOB_COMPLETION_INDEX"];
-const LOCAL_RANKS: [&str; 3] = ["SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"];
+const RANKS: [&str; 5] = ["GROUP_RANK", "SLURM_NODEID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "JOB_COMPLETION_INDEX"];
+const LOCAL_RANKS: [&str; 4] = ["LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"];
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Shape {
@@ -77,6 +77,17 @@ fn first_number(names: &[&str]) -> Option<usize> {
     names.iter().find_map(|name| std::env::var(name).ok()?.parse().ok())
 }
 
+/// torchrun names only the first node. The others get names that can never resolve, so only the first can be the chair.
+fn from_torchrun() -> Option<Vec<String>> {
+    let nodes = first_number(&["GROUP_WORLD_SIZE"]).filter(|&nodes| nodes <= hosts::MOST_HOSTS)?;
+    Some(
+        [std::env::var("MASTER_ADDR").ok()?]
+            .into_iter()
+            .chain((1..nodes).map(|rank| format!("rank{rank}{}", hosts::NAMELESS)))
+            .collect(),
+    )
+}
+
 impl Options {
     fn agenda(&self) -> Result<Agenda, Failure> {
         let from_slurm = ["SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST"].iter().find_map(|name| std::env::var(name).ok());
@@ -85,7 +96,9 @@ impl Options {
             (None, Some(list)) => {
                 hosts::parse(&list).map_err(|cause| Failure::usage(format!("Slurm's list of nodes: {cause}")))?
             }
-            (None, None) => return Err(Failure::usage("name the nodes with --hosts, or run under srun")),
+            (None, None) => {
+                from_torchrun().ok_or(Failure::usage("name the nodes with --hosts, or run under srun or torchrun"))?
+            }
         };
         if hosts.len() < 2 {
             return Err(Failure::usage(format!("a fabric has two nodes or more, and the list has {}", hosts.len())));

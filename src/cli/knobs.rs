@@ -185,12 +185,12 @@ fn sizes(text: &str) -> Result<Sizes, String> {
     ))
 }
 
-fn or_all<T: ValueEnum>(chosen: &[T]) -> Vec<T> {
+pub fn or_all<T: ValueEnum>(chosen: &[T]) -> Vec<T> {
     if chosen.is_empty() { T::value_variants() } else { chosen }.to_vec()
 }
 
 impl Ranks {
-    fn job(&self, id: &'static str, knobs: Knobs) -> Job<'_> {
+    pub fn job(&self, id: &'static str, knobs: Knobs) -> Job<'_> {
         let knobs = Knobs { ranks: self.ranks.map(usize::from), ..knobs };
         Job { id, source: &self.source, request: self.source.request(), knobs }
     }

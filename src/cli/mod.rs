@@ -22,6 +22,7 @@ mod status;
 mod text;
 mod topology;
 mod verify;
+mod workloads;
 
 use std::path::Path;
 use std::process::ExitCode;

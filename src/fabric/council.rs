@@ -131,6 +131,9 @@ fn attend_to(
 }
 
 fn resolve(host: &str, port: u16) -> io::Result<SocketAddr> {
+    if host.ends_with(super::hosts::NAMELESS) {
+        return Err(io::Error::other(format!("{host} has no address")));
+    }
     (host, port)
         .to_socket_addrs()?
         .find(SocketAddr::is_ipv4)
@@ -154,7 +157,10 @@ pub fn interface(plan: &Plan) -> io::Result<(String, IpAddr)> {
         socket.connect(resolve(host, plan.port).ok()?).and_then(|()| socket.local_addr()).ok()
     };
     let others = plan.agenda.hosts.iter().enumerate().filter(|(rank, _)| *rank != plan.rank);
-    let source = others.take(MOST_CHAIRS).find_map(|(_, host)| source(host)).map(|source| source.ip());
+    // Under torchrun, the first node knows only the address at which the others will call it.
+    let is_alone = plan.agenda.hosts.last().is_some_and(|host| host.ends_with(super::hosts::NAMELESS));
+    let mut known = others.take(MOST_CHAIRS).map(|(_, host)| host).chain(is_alone.then(|| &plan.agenda.hosts[0]));
+    let source = known.find_map(source).map(|source| source.ip());
     all.find(|(_, address)| Some(*address) == source)
         .ok_or_else(|| io::Error::other("no interface leads to the other hosts; name one with --interface"))
 }
@@ -178,7 +184,8 @@ impl<'p> Council<'p> {
     /// If this node may come to be the chair, it listens at `own_address` for as long as the process lasts.
     pub fn open(plan: &'p Plan, own_address: SocketAddr, patience: Duration) -> io::Result<Self> {
         let (nodes, secret) = (plan.agenda.hosts.len(), Secret::new(&plan.token, &serde_json::to_vec(&plan.agenda)?));
-        let chairs = VecDeque::from_iter((0..nodes).step_by(nodes.div_ceil(MOST_CHAIRS)));
+        let is_known = |&rank: &usize| !plan.agenda.hosts[rank].ends_with(super::hosts::NAMELESS);
+        let chairs = VecDeque::from_iter((0..nodes).step_by(nodes.div_ceil(MOST_CHAIRS)).filter(is_known));
         if chairs.contains(&plan.rank) {
             // A chair has two descriptors for each node.
             let most = rustix::process::getrlimit(rustix::process::Resource::Nofile).maximum;

@@ -3,6 +3,8 @@
 use std::collections::BTreeSet;
 
 pub const MOST_HOSTS: usize = 16_384;
+/// Ends the name that is made up for a host whose own is not known.
+pub const NAMELESS: &str = ".invalid";
 
 fn too_many() -> String {
     format!("there are more than {MOST_HOSTS} hosts")

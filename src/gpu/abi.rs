@@ -1,4 +1,5 @@
-//! What the host and the kernels exchange. kernels/abi.h holds the same layouts, and explains the fields.
+//! What the host and the kernels exchange. kernels/abi.h and kernels/train/abi.h hold the same layouts, and explain
+//! the fields.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -47,7 +48,7 @@ layouts! {
     Matrices { a: u64, b: u64, c: u64, a_scale: u64, b_scale: u64, m: u32, n: u32, k_bytes: u32, batch: u32 }
     GemmArgs {
         a_map: TensorMap, b_map: TensorMap, c_map: TensorMap, matrices: Matrices,
-        records: u64, scratch: u64, rotation: u32, fault: Fault, padding: [u32; 7],
+        records: u64, scratch: u64, rotation: u32, fault: Fault, unused: u32, bias: u64, padding: [u32; 4],
     }
     FillArgs {
         out: u64, seed: u64, rows: u32, columns: u32, padded_rows: u32, padded_columns: u32,
@@ -69,6 +70,31 @@ layouts! {
     }
     UnitArgs { records: u64, scratch: u64, seed: u64, fault: Fault }
     CountArgs { counter: u64 }
+    ConvolutionArgs {
+        image: u64, filter: u64, result: u64, ledger: u64,
+        batch: u32, channels: u32, side: u32, filters: u32, window: u32, stride: u32, pad: u32, pass: u32,
+        count: u32, absolute: f32, relative: f32, padding: u32,
+    }
+    FrameArgs { base: u64, sums: u64, pitch: u32, row_bytes: u32 }
+
+    NormArgs { stream: u64, before: u64, addend: u64, normed: u64, gain: u64, shift: u64, statistics: u64, width: u32, padding: u32 }
+    NormBackwardArgs {
+        out: u64, gradient: u64, upstream: u64, stream: u64, gain: u64, statistics: u64, partials: [u64; 3],
+        width: u32, pitch: u32,
+    }
+    MapArgs { out: u64, input: u64, partials: u64, rows: u32, columns: u32, pitch: u32, padding: u32 }
+    AttentionArgs {
+        qkv: u64, out: u64, qkv_gradient: u64, out_gradient: u64, totals: u64, deltas: u64, sequence: u32, heads: u32,
+    }
+    TokenArgs {
+        tokens: u64, order: u64, rows: u64, words: u64, places: u64, losses: u64,
+        count: u32, sequence: u32, width: u32, vocabulary: u32, scale: f32, padding: u32,
+    }
+    AdamArgs {
+        weights: u64, gradient: u64, master: u64, mean: u64, variance: u64, count: u64,
+        rate: f32, decay: f32, betas: [f32; 2], corrections: [f32; 2], epsilon: f32, unscale: f32, is_first: u32, padding: u32,
+    }
+    SpanArgs { base: u64, count: u64, seed: u64, digest: u64, mean: f32, deviation: f32 }
 }
 
 const _: () = assert!(size_of::<GemmArgs>() == 512 && size_of::<SweepArgs>() == 96 && size_of::<Ledger>() == 1568);

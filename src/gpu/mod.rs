@@ -15,6 +15,7 @@ pub mod nvml;
 pub mod tally;
 pub mod terms;
 pub mod timing;
+pub mod train;
 pub mod units;
 
 pub use device::{

@@ -8,7 +8,7 @@ use std::path::{Component, Path};
 
 use super::Error;
 
-const COMPRESSION_LEVEL: i32 = 15;
+const COMPRESSION_LEVEL: i32 = 17;
 /// Deeper than any real pack; reached only through a link that leads back to its own folder.
 const DEEPEST_FOLDER: usize = 32;
 

@@ -1,5 +1,6 @@
-//! Chooses the HIP, NCCL and plugin to use. One that was added to the image comes first, then the node's, then ours.
+//! Chooses the libraries to use. One that was added to the image comes first, then the node's, then ours.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
@@ -7,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::library::{Library, Shelf};
 use crate::image::{self, Payload};
+use crate::profile::Package;
 
 const NCCL_NAMES: [&str; 2] = ["libnccl.so", "librccl.so"];
 const PLUGIN_NAMES: [&str; 4] = ["libnccl-net-ofi.so", "libnccl-net-aws-ofi.so", "libnccl-net.so", "librccl-net.so"];
@@ -16,7 +18,7 @@ const VERBS: &str = "libibverbs.so.1";
 /// The kernel's drivers for which the image has the other half.
 const CARRIED_DRIVERS: [&str; 2] = ["mlx5_core", "efa"];
 /// Besides those in the loader's configuration.
-const SYSTEM_FOLDERS: [&str; 10] = [
+const SYSTEM_FOLDERS: [&str; 11] = [
     "/opt/amazon/ofi-nccl/lib",
     "/opt/amazon/ofi-nccl/lib64",
     "/opt/amazon/ofi-nccl/lib/x86_64-linux-gnu",
@@ -24,6 +26,7 @@ const SYSTEM_FOLDERS: [&str; 10] = [
     "/opt/amazon/efa/lib",
     "/opt/amazon/efa/lib64",
     "/usr/local/cuda/lib64",
+    "/usr/local/nvidia/lib64",
     "/usr/lib/x86_64-linux-gnu",
     "/usr/lib64",
     "/usr/lib",
@@ -48,6 +51,7 @@ pub struct Stack {
     pub verbs: Option<Library>,
     /// Ours, for traffic between nodes.
     pub own_plugin: Option<Library>,
+    pub packages: BTreeMap<Package, Library>,
     /// Hold what was taken from packs.
     files: Vec<File>,
 }
@@ -100,8 +104,8 @@ impl Stack {
         let wanted = wanted.or(names.first().filter(|_| names.len() == 1)).ok_or_else(lacks)?;
         // Nothing links the drivers of verbs. They make themselves known when they are loaded.
         let drivers = names.iter().filter(|name| pack == "libfabric" && *name != LIBFABRIC);
-        // HIP opens its code object manager by name.
-        let manager = names.iter().find(|name| name.starts_with("libamd_comgr"));
+        // HIP opens its code object manager by name, and cuDNN its engines.
+        let manager = names.iter().filter(|name| name.starts_with("libamd_comgr") || pack == "cudnn");
         let placed = drivers.chain(manager).chain([wanted]).try_for_each(|name| shelf.place(name, origin));
         placed.map_err(|source| image::Error::File { path: format!("pack {pack}").into(), source })?;
         Ok(shelf.finish(wanted).map(|(library, files)| {
@@ -113,6 +117,27 @@ impl Stack {
     pub fn find_hip(&mut self, payload: &Payload, is_live: bool) -> image::Result<()> {
         let added = self.take(payload, "hip", &HIP_NAMES, Origin::Added)?;
         self.hip = added.or_else(|| on_node(&folders(is_live), &HIP_NAMES, |_, _| true));
+        Ok(())
+    }
+
+    /// Of several versions in one folder, the newest.
+    pub fn find_package(
+        &mut self,
+        payload: &Payload,
+        package: Package,
+        is_live: bool,
+        is_amd: bool,
+    ) -> image::Result<()> {
+        let Some(start) = package.file(is_amd) else { return Ok(()) };
+        let in_folder = |folder: &PathBuf| {
+            let names = folder.read_dir().ok()?.flatten().filter_map(|entry| entry.file_name().into_string().ok());
+            let versions = |name: &String| Vec::from_iter(name.split('.').filter_map(|part| part.parse::<u32>().ok()));
+            Library::on_node(&folder.join(names.filter(|name| name.starts_with(start)).max_by_key(versions)?), |_| true)
+        };
+        let added = self.take(payload, &crate::report::word(package), &[start], Origin::Added)?;
+        // The toolkit's stubs load, and then fail every call.
+        let installed = || folders(is_live).iter().filter(|folder| !folder.ends_with("stubs")).find_map(in_folder);
+        self.packages.extend(added.or_else(installed).map(|library| (package, library)));
         Ok(())
     }
 
@@ -173,6 +198,9 @@ impl Stack {
     }
 
     pub fn libraries(&self) -> impl Iterator<Item = &Library> {
-        [&self.hip, &self.nccl, &self.plugin, &self.libfabric, &self.verbs, &self.own_plugin].into_iter().flatten()
+        [&self.hip, &self.nccl, &self.plugin, &self.libfabric, &self.verbs, &self.own_plugin]
+            .into_iter()
+            .flatten()
+            .chain(self.packages.values())
     }
 }

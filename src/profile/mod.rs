@@ -17,7 +17,7 @@ pub use derive::{Dissent, describe, majority};
 pub use hardware::Expected;
 pub use models::{Model, Models};
 pub use platforms::Platforms;
-pub use software::{KnownHang, Software};
+pub use software::{KnownHang, Package, Provider, Software};
 
 use self::hardware::{Accepted, Group};
 use crate::image::sha512;

@@ -131,6 +131,7 @@ codes! {
     PeerCopyError "peer-copy-error" Fail RESEAT_LINK;
     PeerLinkErrors "peer-link-errors" Fail RESEAT_LINK;
     CollectiveError "collective-error" Fail "If gpu.peers or net.plugin names a part, start there. If not, try another version of NCCL before blaming the links.";
+    LibraryWrong "library-wrong" Fail "If gpu.gemm or gpu.memory-test names this GPU, or its siblings pass, return it. If not, try another version of the library first.";
     PluginHung "plugin-hung" Fail OTHER_PLUGIN;
     PluginCrashed "plugin-crashed" Fail OTHER_PLUGIN;
     PluginCorrupts "plugin-corrupts" Fail OTHER_PLUGIN;
@@ -211,6 +212,8 @@ codes! {
     NcclUnlisted "nccl-unlisted" Warn "Add the device to the file.";
     PeerLinkReplays "peer-link-replays" Warn "Run again, and have this GPU reseated if the count keeps rising.";
     NcclKnownHang "nccl-known-hang" Warn "Install another version of NCCL.";
+    LibraryFailed "library-failed" Warn "Check that this library suits the driver and the GPU. The run is incomplete if it hung or crashed, or if the profile requires it.";
+    ProviderFallback "provider-fallback" Warn "Install a build of ONNX Runtime that has this provider, and the libraries that it needs. The run is incomplete if the profile requires it.";
     PluginFragile "plugin-fragile" Warn "Update the plugin. Until then, give jobs a timeout of their own.";
     PluginLeaks "plugin-leaks" Warn "Update the plugin. Long jobs that make many communicators may run out of memory.";
     PluginUnusable "plugin-unusable" Warn "If jobs are meant to use this plugin, check its libfabric and CUDA runtime. NCCL falls back to sockets in silence.";

@@ -31,6 +31,10 @@ impl Site {
         if uses(Uses::Nccl) {
             stack.find_nccl(payload, root.is_live(), inventory.has_amd_gpu())?;
         }
+        let used = request.measured().filter_map(|check| check.needs.crewing()).flat_map(|crewing| crewing.uses);
+        for package in used.filter_map(|used| if let Uses::Package(package) = used { Some(*package) } else { None }) {
+            stack.find_package(payload, package, root.is_live(), inventory.has_amd_gpu())?;
+        }
         if uses(Uses::Verbs) && root.is_live() && inventory.ports().next().is_some() {
             stack.find_verbs(payload, inventory.ports().filter_map(|(card, _)| card.driver.as_deref()))?;
         }

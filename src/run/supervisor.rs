@@ -146,7 +146,7 @@ impl<'r> Supervisor<'r> {
         judgement
     }
 
-    /// Returns whether there was any team. A team's failure retires no GPU, since it is seldom one GPU's doing.
+    /// Returns whether any team measured anything. A team's failure retires no GPU, since it is seldom one GPU's doing.
     fn run_teams(&mut self, check: &Check, crewing: &Crewing, stage: &Stage) -> bool {
         if self.targets(check).is_empty() {
             return false;
@@ -179,7 +179,7 @@ impl<'r> Supervisor<'r> {
             }
         }
         self.log.judged(check.id, (crewing.conclude)(&metrics));
-        !teams.is_empty()
+        !metrics.is_empty()
     }
 
     /// Returns the checks that had something to run on.

@@ -54,7 +54,7 @@ pub fn build(toolchain: &Toolchain, with: &[String]) -> Result<PathBuf> {
     let (worker, supervisor, unfinished) =
         (staging.join("qualify-worker"), staging.join("supervisor"), dist.join(".qualify"));
     [&staging, &dist].into_iter().try_for_each(fs::create_dir_all)?;
-    link(toolchain, &["-Ctarget-feature=+crt-static".into()], &supervisor)?;
+    link(toolchain, &["-Ctarget-feature=+crt-static", "-Clink-arg=-Wl,--icf=all"].map(String::from), &supervisor)?;
     link(toolchain, &old_glibc_flags(toolchain, &staging)?, &worker)?;
     let plugin = plugin::build(toolchain, &staging)?;
 

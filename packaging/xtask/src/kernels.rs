@@ -11,7 +11,11 @@ use crate::toolchain::Toolchain;
 use crate::{run, target_dir, workspace};
 
 /// The PTX is for GPUs newer than any cubin; their driver compiles it.
-const MODULES: [&str; 11] = [
+const MODULES: [&str; 15] = [
+    "vulkan/plates.vert.spv",
+    "vulkan/plates.frag.spv",
+    "vulkan/light.vert.spv",
+    "vulkan/light.frag.spv",
     "hip/gfx90a.hsaco",
     "hip/gfx942.hsaco",
     "hip/gfx950.hsaco",
@@ -25,9 +29,21 @@ const MODULES: [&str; 11] = [
     "cuda/compute_80.ptx",
 ];
 
-fn compile((toolchain, for_hip): (&Toolchain, &Path), module: &str, folder: &Path) -> Result<()> {
-    let name = module.split_once('/').and_then(|(_, name)| name.split_once('.'));
+fn compile((toolchain, for_hip, tools): (&Toolchain, &Path, &Path), module: &str, folder: &Path) -> Result<()> {
+    let name = module.split_once('/').and_then(|(_, name)| name.rsplit_once('.'));
     let (code, kind) = name.context("a module's name has a folder and an extension")?;
+    if kind == "spv" {
+        let mut glslang = Command::new(tools.join("bin/glslang"));
+        glslang.current_dir(workspace().join("kernels/render")).args([
+            "--quiet",
+            "--target-env",
+            "vulkan1.1",
+            "-g0",
+            code,
+            "-o",
+        ]);
+        return run(glslang.arg(folder.join(module)));
+    }
     if kind == "hsaco" {
         return run(Command::new(for_hip.join("bin/clang-22"))
             .current_dir(workspace().join("kernels"))
@@ -47,12 +63,13 @@ fn compile((toolchain, for_hip): (&Toolchain, &Path), module: &str, folder: &Pat
 
 pub fn build(toolchain: &Toolchain, check: bool) -> Result<()> {
     let (fresh, committed) = (target_dir().join("kernels"), workspace().join("bundles/kernels"));
-    ["cuda", "hip"].iter().try_for_each(|vendor| fs::create_dir_all(fresh.join(vendor)))?;
-    let for_hip = crate::toolchain::fetch_for_hip()?;
+    ["cuda", "hip", "vulkan"].iter().try_for_each(|vendor| fs::create_dir_all(fresh.join(vendor)))?;
+    let (for_hip, tools) = (crate::toolchain::fetch_for_hip()?, crate::toolchain::fetch_tools()?);
     let queue = Mutex::new(MODULES.iter());
     let next = || queue.lock().ok()?.next();
     std::thread::scope(|scope| {
-        let work = || std::iter::from_fn(next).try_for_each(|module| compile((toolchain, &for_hip), module, &fresh));
+        let work =
+            || std::iter::from_fn(next).try_for_each(|module| compile((toolchain, &for_hip, &tools), module, &fresh));
         let threads: Vec<_> = (0..std::thread::available_parallelism()?.get()).map(|_| scope.spawn(work)).collect();
         threads.into_iter().try_for_each(|thread| thread.join().expect("compiling does not panic"))
     })?;

@@ -23,7 +23,7 @@ enum Task {
         #[arg(long, value_name = "PACK", value_parser = ["nccl"])]
         with: Option<String>,
     },
-    /// Run clippy on all code, with warnings denied
+    /// Run clippy on all Rust, with warnings denied, and ruff and mypy on the Python
     Lint,
     /// Compile kernels/ into bundles/kernels/
     Kernels {
@@ -73,6 +73,13 @@ fn empty_folder(folder: &Path) -> Result<()> {
 }
 
 fn lint() -> Result<()> {
+    let python = |tool: &str, options: &str| {
+        let mut command = Command::new(toolchain::fetch_tools()?.join("bin").join(tool));
+        run(command.current_dir(workspace().join("tests/baselines")).args(options.split(' ')).arg("."))
+    };
+    python("ruff", "format --no-cache --check")?;
+    python("ruff", "check --no-cache")?;
+    python("mypy", "--strict --ignore-missing-imports --cache-dir=/dev/null")?;
     let strictly = ["--", "--deny", "warnings"];
     let clippy = |options: &[&str]| run(cargo().args(["clippy", "--locked"]).args(options).args(strictly));
     clippy(&["--workspace", "--exclude", "nccl-net-ofi", "--all-targets"])?;

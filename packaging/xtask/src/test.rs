@@ -3,7 +3,7 @@
 //! A test that needs more than Rust is marked `#[ignore]`, and has the need as a word of its name. So a plain
 //! `cargo test` shows it as not run, and here it is run unless the need cannot be met.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Result, bail, ensure};
@@ -66,6 +66,25 @@ fn readers() -> Result<()> {
     programs.iter().try_for_each(|(program, package)| install(program, package))
 }
 
+const ONNX_RUNTIME: &str = "1.32.0";
+
+/// Its makers' build for the CPU, which comes in a wheel.
+fn onnx_runtime_library() -> PathBuf {
+    target_dir().join(format!("wheels/onnxruntime/capi/libonnxruntime.so.{ONNX_RUNTIME}"))
+}
+
+fn onnx_runtime() -> Result<()> {
+    if onnx_runtime_library().exists() {
+        return Ok(());
+    }
+    let mut pip = Command::new("python3");
+    pip.args(
+        "-m pip install --quiet --no-deps --no-compile --upgrade --only-binary=:all: --python-version 3.11 --target"
+            .split(' '),
+    );
+    run(pip.arg(target_dir().join("wheels")).arg(format!("onnxruntime=={ONNX_RUNTIME}")))
+}
+
 fn launchers() -> Result<()> {
     let programs = [
         ("slurmctld", "slurmctld"),
@@ -89,6 +108,8 @@ pub fn run_all(filter: Option<&str>) -> Result<()> {
             ("rack_", launchers()),
             ("guest::", qemu()),
             ("readers_", readers()),
+            ("onnx_", onnx_runtime()),
+            ("mesa_", install("/usr/share/vulkan/icd.d/lvp_icd.x86_64.json", "mesa-vulkan-drivers libvulkan1")),
             ("namespace_", namespaces()),
         ]
     });
@@ -109,6 +130,7 @@ pub fn run_all(filter: Option<&str>) -> Result<()> {
         tests.env("QUALIFY_GUEST", target_dir().join("guest"));
         tests.env("QUALIFY_TOOLCHAIN", target_dir().join("toolchain"));
         tests.env("QUALIFY_HIP_TOOLCHAIN", target_dir().join("hip-toolchain"));
+        tests.env("QUALIFY_ONNX_RUNTIME", onnx_runtime_library());
         tests
     };
 

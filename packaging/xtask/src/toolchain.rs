@@ -49,3 +49,8 @@ pub fn fetch() -> Result<Toolchain> {
 pub fn fetch_for_hip() -> Result<PathBuf> {
     install("hip-toolchain", |_| Ok(()))
 }
+
+/// The shaders' compiler, ruff and mypy, which an image does not need either.
+pub fn fetch_tools() -> Result<PathBuf> {
+    install("tools", |_| Ok(()))
+}

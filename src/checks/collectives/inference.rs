@@ -15,8 +15,6 @@ use crate::gpu::terms::{Element, Terms};
 use crate::gpu::timing::Load;
 use crate::gpu::{Cause, Error, Place, Result};
 
-const PERCENTILES: [f64; 5] = [50.0, 90.0, 95.0, 99.0, 99.9];
-
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Model {
     pub data_type: DataType,
@@ -58,13 +56,6 @@ impl Model {
         let calls = f64::from(self.layers) * (f64::from(self.steps) + f64::from(self.warm_up_steps) + 1.0);
         (calls, calls * self.reduced_bytes() as f64 * (1.0 + f64::from(self.hidden) / 5000.0))
     }
-}
-
-/// The mean and the percentiles, each the nearest sample.
-fn summary(mut times: Vec<f64>) -> Vec<f64> {
-    times.sort_by(f64::total_cmp);
-    let nearest = |percent: f64| times[(percent / 100.0 * (times.len() - 1) as f64).round_ties_even() as usize];
-    [times.iter().sum::<f64>() / times.len() as f64].into_iter().chain(PERCENTILES.map(nearest)).collect()
 }
 
 /// Returns the least that must have gone from rank to rank, in bytes.
@@ -122,20 +113,10 @@ pub fn run(session: &Session, model: &Model, settings: &Settings) -> Result<u64>
 
     gemms.iter_mut().try_for_each(|gemm| session.context.report(&Reading::Proof(Box::new(gemm.prove()?))))?;
     session.settle("The all-reduce")?;
-    let all = session.context.exchange(&summary(times))?;
-    let names = ["step_mean".to_owned()].into_iter().chain(PERCENTILES.map(|percent| format!("step_p{percent}")));
-    let slowest = names.enumerate().map(|(index, name)| (name, all.iter().map(|own| own[index]).fold(0.0, f64::max)));
+    let all = session.context.exchange(&crate::stats::latencies(times))?;
+    let slowest = all[0].iter().enumerate();
+    let slowest = slowest
+        .map(|(index, (name, _))| (format!("step_{name}"), all.iter().map(|own| own[index].1).fold(0.0, f64::max)));
     session.announce(&Reading::Steps(slowest.collect()))?;
     Ok(u64::from(model.steps) * memory.bytes * (nccl.ranks as u64 - 1))
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn percentiles_are_the_nearest_samples() {
-        assert_eq!(
-            super::summary((0..=1000).rev().map(f64::from).collect()),
-            [500.0, 500.0, 900.0, 950.0, 990.0, 999.0]
-        );
-    }
 }

@@ -13,7 +13,7 @@ pub use sweep::{Case, Sweep};
 use super::answers::{describe_integrity, judge_proof};
 use super::failure::Failure;
 use super::team::{self, Crewing, Fall, Lineup, Member, Stock, Team, Uses, environment};
-use super::{Check, Judgement, Needs, Subject, names, plugin};
+use super::{Check, Judgement, Needs, Subject, names, plugin, training};
 use crate::gpu::Cause;
 use crate::gpu::gemm::Proof;
 use crate::gpu::tally::Integrity;
@@ -81,6 +81,23 @@ pub const ACROSS_NODES: Check = Check {
     ..ON_NODE
 };
 
+pub const TRAINING: Check = Check {
+    id: "net.fabric-training",
+    about: "steps of GPT-2 on all GPUs of all nodes, over NCCL, with every gradient computed twice",
+    needs: Needs::Teams(Crewing {
+        uses: &[Uses::Nccl, Uses::Plugin],
+        // `bench` runs it on one node.
+        form: |stock| {
+            let route = if stock.settings.knobs.fabric.is_some() { Route::Fabric } else { Route::Node };
+            form(stock, Work::Train(training::recipe(stock.settings)), route)
+        },
+        ..CREWING
+    }),
+    seconds: |settings, gpus| 3.0 * START_SECONDS + (training::CHECK.seconds)(settings, gpus),
+    rates: training::CHECK.rates,
+    ..ON_NODE
+};
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Route {
     /// The node's own links.
@@ -94,6 +111,7 @@ enum Route {
 enum Work {
     Sweep(Sweep),
     Infer(Model),
+    Train(crate::gpu::train::Recipe),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -108,7 +126,7 @@ struct Role {
     patience_seconds: f64,
 }
 
-/// All but `Proof` come from the first rank of each node alone.
+/// All but `Proof` and `Training` come from the first rank of each node alone.
 #[derive(Serialize, Deserialize)]
 enum Reading {
     /// Comes before NCCL is started.
@@ -132,6 +150,7 @@ enum Reading {
     /// Milliseconds by name.
     Steps(Vec<(String, f64)>),
     Proof(Box<Proof>),
+    Training(training::Reading),
     /// What our plugin counted in all ranks, and the least that the collectives must have moved.
     Counted {
         sent: u64,
@@ -226,6 +245,11 @@ impl Work {
         let (calls, bytes) = match self {
             Self::Sweep(sweep) => sweep.extent(),
             Self::Infer(model) => model.extent(),
+            Self::Train(recipe) => {
+                let calls = f64::from(2 * recipe.steps) * recipe.precisions.len() as f64;
+                let bytes = calls * 2.0 * crate::gpu::train::Layout::new(&recipe.sizes, 1).end as f64;
+                return training::most_seconds(recipe) + calls * each_call + bytes / 1e9 / gigabytes_per_second;
+            }
         };
         calls * each_call + bytes / 1e9 / gigabytes_per_second
     }
@@ -274,6 +298,7 @@ fn judge(reading: Value, subject: &Subject) -> serde_json::Result<Judgement> {
         Reading::Steps(times) => {
             times.iter().for_each(|(name, time)| _ = out.metric(NODE, name, *time, "ms", Keep::Highest))
         }
+        Reading::Training(reading) => return Ok(training::judge(reading, subject)),
         Reading::Proof(proof) => judge_proof(&proof, &subject.part, &mut out),
         Reading::Counted { sent, received, least } => {
             out.metric(NODE, "plugin_sent", sent as f64, "bytes", Keep::Sum);

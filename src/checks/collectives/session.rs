@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::{Reading, Role, Work, inference, sweep};
+use crate::checks::training::{Transport, train};
 use crate::checks::wide::WideLink;
 use crate::checks::{Context, Settings};
 use crate::fabric::council;
@@ -84,6 +85,11 @@ pub fn measure(settings: &Settings, context: &Context) -> Result<()> {
     let least = match &role.work {
         Work::Sweep(sweep) => sweep::run(&mut session, sweep, settings)?,
         Work::Infer(model) => inference::run(&session, model, settings)?,
+        Work::Train(recipe) => {
+            let report = |reading| context.report(&Reading::Training(reading));
+            train(context, device, &Transport::Nccl(&session.nccl), recipe, settings.seed, speaks, &report)
+                .map(|()| 0)?
+        }
     };
 
     // A rank's last message may leave after its own kernel has ended.

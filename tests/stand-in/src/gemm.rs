@@ -16,7 +16,7 @@ fn formats(element: &str) -> (&str, &str) {
     }
 }
 
-fn size(format: &str) -> usize {
+pub fn size(format: &str) -> usize {
     match format {
         "fp64" => 8,
         "fp32" | "int32" => 4,
@@ -59,7 +59,7 @@ fn encoder(format: &str) -> fn(f64) -> u64 {
     }
 }
 
-unsafe fn load(format: &str, address: u64, count: usize) -> Vec<f64> {
+pub unsafe fn load(format: &str, address: u64, count: usize) -> Vec<f64> {
     let (decode, bytes) = (decoder(format), unsafe { at::<u8>(address, count * size(format)) });
     bytes
         .chunks(size(format))
@@ -67,7 +67,7 @@ unsafe fn load(format: &str, address: u64, count: usize) -> Vec<f64> {
         .collect()
 }
 
-unsafe fn store(format: &str, address: u64, values: &[f64]) {
+pub unsafe fn store(format: &str, address: u64, values: &[f64]) {
     let (encode, bytes) = (encoder(format), unsafe { at::<u8>(address, values.len() * size(format)) });
     for (bytes, &value) in bytes.chunks_mut(size(format)).zip(values) {
         let bits = if value == 0.0 { 0 } else { encode(value) };

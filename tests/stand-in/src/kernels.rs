@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use crate::abi::*;
 use crate::node::Gpu;
-use crate::{gemm, peers};
+use crate::{gemm, libraries, peers, train};
 
 pub const SMS: u32 = 4;
 pub const SHARED_BYTES: u32 = 16 << 10;
@@ -33,7 +33,16 @@ static KERNELS: LazyLock<Vec<Kernel>> = LazyLock::new(|| {
         typed("gemm_wgmma_", &TYPES[2..], wgmma),
         typed("", &memory, Geometry { tile_columns: PIECE_BYTES, ..plain }),
         typed("", &["exercise_units"], Geometry { threads: UNIT_THREADS, shared_bytes: ANY, ..plain }),
-        typed("", &["count", "peer_copy", "peer_sum", "terms_write", "terms_check"], plain),
+        typed(
+            "",
+            &["count", "peer_copy", "peer_sum", "terms_write", "terms_check", "frame_sum", "train_digest"],
+            plain,
+        ),
+        typed("convolution_", &["fp32", "fp16", "bf16"], plain),
+        train::NAMES
+            .iter()
+            .flat_map(|name| typed(&format!("train_{name}_"), &["bf16", "fp16"], train::geometry(name)))
+            .collect(),
     ];
     groups.into_iter().flatten().collect()
 });
@@ -44,6 +53,10 @@ pub fn find(name: &str) -> Option<&'static Kernel> {
 
 pub unsafe fn at<'m, T>(address: u64, count: usize) -> &'m mut [T] {
     unsafe { std::slice::from_raw_parts_mut(address as *mut T, count) }
+}
+
+pub unsafe fn read<T>(args: *const u8) -> T {
+    unsafe { args.cast::<T>().read_unaligned() }
 }
 
 pub fn record_mismatch(ledger: &mut Ledger, mismatch: Mismatch) {
@@ -110,15 +123,16 @@ unsafe fn exercise_units(args: UnitArgs, blocks: u32) {
 impl Kernel {
     /// Does the work, and returns the seconds that it counts as.
     pub unsafe fn run(&self, gpu: &Gpu, blocks: u32, args: *const u8) -> f64 {
-        unsafe fn read<T>(args: *const u8) -> T {
-            unsafe { args.cast::<T>().read_unaligned() }
-        }
         let (family, element) = self.name.rsplit_once('_').unwrap_or(("", &self.name));
         unsafe {
             match (family, element) {
                 ("fill", _) => gemm::fill(element, read(args)),
                 ("reference", _) => gemm::reference(element, read(args), blocks),
                 ("gemm_staged" | "gemm_wgmma", _) => gemm::multiply(gpu, element, &self.geometry, read(args), blocks),
+                ("train", _) => train::digest(read(args)),
+                _ if let Some(name) = family.strip_prefix("train_") => train::run(gpu, name, element, blocks, args),
+                ("convolution", _) => libraries::compare_convolution(element, read(args)),
+                ("frame", _) => libraries::frame_sum(read(args), blocks),
                 ("memory", "write") => return sweep(gpu, read(args), blocks, false, true),
                 ("memory", "check") => return sweep(gpu, read(args), blocks, true, false),
                 ("memory_check", "write") => return sweep(gpu, read(args), blocks, true, true),

@@ -1,4 +1,4 @@
-//! Stands in for `libcuda`, `libnvidia-ml`, `libamdhip64`, `libnccl` and a network plugin in tests. It does each CUDA
+//! Stands in for `libcuda`, `libnvidia-ml`, `libamdhip64`, `libnccl`, a network plugin and NVIDIA's other libraries in tests. It does each CUDA
 //! kernel's work on the CPU and interprets AMD's, keeps a virtual clock, and has whatever faults the `node.json` beside it
 //! describes.
 //!
@@ -15,6 +15,7 @@ mod cuda;
 mod gemm;
 mod hip;
 mod kernels;
+mod libraries;
 mod nccl;
 #[allow(dead_code)]
 #[path = "../../../src/net/abi.rs"]
@@ -23,6 +24,7 @@ mod node;
 mod nvml;
 mod peers;
 mod plugin;
+mod train;
 
 /// Exports C functions that return a status.
 macro_rules! exports {

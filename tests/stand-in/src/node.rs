@@ -45,6 +45,9 @@ pub struct Gpu {
     pub noisy_link: Option<u32>,
     /// Gets a wrong bit from NCCL's reduce-scatter.
     pub wrong_in_nccl: bool,
+    pub wrong_in_libraries: bool,
+    /// Its optimizer goes the wrong way.
+    pub climbs: bool,
     pub corrected: u64,
     pub uncorrectable: u64,
     pub xid: Option<u64>,

@@ -1,8 +1,6 @@
 //! The device interface on the CUDA driver API. Of NVIDIA's software it needs `libcuda` alone.
 #![allow(unsafe_code)]
 
-pub mod cublaslt;
-
 use std::ffi::{CStr, CString, c_int, c_void};
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::ptr::null_mut;

@@ -1,0 +1,67 @@
+// Eight 16-bit elements: what a thread of the training kernels moves at a time.
+#pragma once
+
+#include "../gemm/types.cuh"
+#include "abi.h"
+
+namespace train {
+
+constexpr float kLog2E = 1.4426950408889634f;
+
+template <class T> DEVICE float2 unpack(u32 word) {
+    if constexpr (__is_same(T, Fp16)) return __half22float2(*reinterpret_cast<const __half2*>(&word));
+    else return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000)};
+}
+
+template <class T> DEVICE u32 pack(float low, float high) { return pack_halves<typename T::Out>(low, high); }
+
+struct Floats {
+    float at[8];
+};
+
+#define EACH(i) UNROLL for (int i = 0; i < 8; ++i)
+
+DEVICE uint4& vector_at(u64 base, u64 element) { return *reinterpret_cast<uint4*>(base + 2 * element); }
+
+template <class T> DEVICE Floats widen(uint4 words) {
+    const float2 a = unpack<T>(words.x), b = unpack<T>(words.y), c = unpack<T>(words.z), d = unpack<T>(words.w);
+    return {a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y};
+}
+
+template <class T> DEVICE uint4 narrow(const Floats& x) {
+    return {pack<T>(x.at[0], x.at[1]), pack<T>(x.at[2], x.at[3]), pack<T>(x.at[4], x.at[5]), pack<T>(x.at[6], x.at[7])};
+}
+
+template <class T> DEVICE Floats load(u64 base, u64 element) { return widen<T>(vector_at(base, element)); }
+template <class T> DEVICE void store(u64 base, u64 element, const Floats& x) { vector_at(base, element) = narrow<T>(x); }
+
+DEVICE Floats load_floats(u64 base, u64 element) {
+    const float4* from = reinterpret_cast<const float4*>(base + 4 * element);
+    const float4 a = from[0], b = from[1];
+    return {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
+}
+
+DEVICE void store_floats(u64 base, u64 element, const Floats& x) {
+    float4* to = reinterpret_cast<float4*>(base + 4 * element);
+    to[0] = {x.at[0], x.at[1], x.at[2], x.at[3]};
+    to[1] = {x.at[4], x.at[5], x.at[6], x.at[7]};
+}
+
+// The first of this thread's eight elements, in a grid that covers an array.
+DEVICE u64 own_element() { return (static_cast<u64>(blockIdx.x) * blockDim.x + threadIdx.x) * 8; }
+
+// Gives every thread of the block the sum of each value, added in a fixed order.
+template <int kCount> DEVICE void block_sum(float (&values)[kCount]) {
+    __shared__ float of_warps[32][kCount];
+    UNROLL for (int i = 0; i < kCount; ++i) values[i] = warp_sum(values[i]);
+    __syncthreads();
+    UNROLL for (int i = 0; i < kCount; ++i) {
+        if (lane_id() == 0) of_warps[threadIdx.x / 32][i] = values[i];
+        values[i] = 0;
+    }
+    __syncthreads();
+    _Pragma("unroll 1") for (u32 warp = 0; warp < blockDim.x / 32; ++warp)
+        UNROLL for (int i = 0; i < kCount; ++i) values[i] += of_warps[warp][i];
+}
+
+} // namespace train

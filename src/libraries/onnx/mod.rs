@@ -1,0 +1,9 @@
+//! Inference through ONNX Runtime, of graphs that are made here from a seed.
+
+mod graph;
+mod models;
+mod runtime;
+
+pub use graph::{Built, Precision};
+pub use models::{Model, Sizes};
+pub use runtime::{Provider, Runtime};

@@ -1,0 +1,134 @@
+"""Holds `qualify bench gpt` against Transformers' GPT-2, on one GPU.
+
+python gpt.py speed QUALIFY      the time of a step, beside eager and compiled PyTorch
+python gpt.py accuracy QUALIFY   the loss and the gradients of 20 steps, beside FP32 from the same weights
+"""
+
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import GPT2Config, GPT2LMHeadModel
+
+BATCH, SEQUENCE, VOCABULARY, WIDTH, LAYERS, STEPS = 16, 1024, 50257, 768, 12, 20
+TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def bench(qualify: str, *options: str) -> dict[str, float]:
+    output = subprocess.run([qualify, "bench", "gpt", "--json", *options], check=True, stdout=subprocess.PIPE).stdout
+    return {metric["name"]: metric["value"] for metric in json.loads(output)["metrics"]}
+
+
+def make(dtype: torch.dtype, vocabulary: int = VOCABULARY) -> tuple[Any, torch.optim.Optimizer]:
+    configuration = GPT2Config(vocab_size=vocabulary, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, use_cache=False)
+    with torch.device("cuda"):
+        model = GPT2LMHeadModel(configuration).to(dtype).train()
+    return model, torch.optim.AdamW(model.parameters(), lr=1e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
+
+
+def milliseconds(vocabulary: int, compiled: bool) -> Callable[[], float]:
+    """All in BF16, the optimizer's state too, which is PyTorch's fastest way."""
+    model, optimizer = make(torch.bfloat16, vocabulary)
+    forward = torch.compile(model) if compiled else model
+    tokens = torch.randint(VOCABULARY, (BATCH, SEQUENCE), device="cuda")
+
+    def measure() -> float:
+        marks = [torch.cuda.Event(enable_timing=True) for _ in range(2 * STEPS + 1)]
+        for mark in marks:
+            forward(input_ids=tokens, labels=tokens).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            mark.record()
+        torch.cuda.synchronize()
+        return float(statistics.median(a.elapsed_time(b) for a, b in zip(marks[STEPS:], marks[STEPS + 1 :])))
+
+    return measure
+
+
+def speed(qualify: str) -> None:
+    # A process that holds the GPU would keep qualify off it, so ours goes before and after.
+    ours = [bench(qualify, "--type", "bf16")["bf16_step_time"]]
+    subprocess.run([sys.executable, __file__, "theirs", qualify], check=True)
+    ours.append(bench(qualify, "--type", "bf16")["bf16_step_time"])
+    print("qualify, ms:", ours)
+
+
+def theirs(_: str) -> None:
+    for name, vocabulary, compiled in [("eager", VOCABULARY, False), ("compiled", VOCABULARY, True)]:
+        measure = milliseconds(vocabulary, compiled)
+        print(f"{name}, ms:", [measure(), measure()], flush=True)
+
+
+def parameters(flat: torch.Tensor, layout: dict[str, int]) -> dict[str, torch.Tensor]:
+    """Views of qualify's weights or gradient, under Transformers' names."""
+
+    def part(kind: str, index: int, *shape: int) -> torch.Tensor:
+        count = torch.Size(shape).numel()
+        return flat[layout[kind] + index * count :][:count].view(shape)
+
+    named = {"wte.weight": part("words", 0, VOCABULARY, WIDTH), "wpe.weight": part("places", 0, SEQUENCE, WIDTH)}
+    norms = {"ln_f": 2 * LAYERS}
+    for layer in range(LAYERS):
+        norms |= {f"h.{layer}.ln_1": LAYERS + layer, f"h.{layer}.ln_2": layer}
+        for name, kind, outputs, inputs, bias, index in [
+            ("attn.c_attn", "qkv", 3, 1, "qkv_bias", layer),
+            ("attn.c_proj", "projection", 1, 1, "stream_bias", layer),
+            ("mlp.c_fc", "up", 4, 1, "up_bias", layer),
+            ("mlp.c_proj", "down", 1, 4, "stream_bias", LAYERS + layer + 1),
+        ]:
+            named[f"h.{layer}.{name}.weight"] = part(kind, layer, outputs * WIDTH, inputs * WIDTH).T
+            named[f"h.{layer}.{name}.bias"] = part(bias, index, outputs * WIDTH)
+    for name, index in norms.items():
+        named |= {f"{name}.weight": part("gain", index, WIDTH), f"{name}.bias": part("shift", index, WIDTH)}
+    return named
+
+
+def errors(gradients: dict[str, torch.Tensor], exact: dict[str, torch.Tensor]) -> tuple[float, float]:
+    """The norm of the error over that of the gradient: of all, and of the worst parameter."""
+    norms = [((gradients[name] - right).norm().item(), right.norm().item()) for name, right in exact.items()]
+    whole = (sum(error**2 for error, _ in norms) / sum(size**2 for _, size in norms)) ** 0.5
+    return whole, max(error / size for error, size in norms)
+
+
+def compare(folder: Path, precision: str) -> None:
+    def read(name: str, dtype: torch.dtype) -> torch.Tensor:
+        return torch.frombuffer(bytearray((folder / f"{precision}-{name}.bin").read_bytes()), dtype=dtype).cuda()
+
+    run, dtype = json.loads((folder / f"{precision}-run.json").read_text()), TYPES[precision]
+    layout, scale = run["layout"], run["loss_scale"]
+    rivals = [make(torch.float32), make(torch.float32)]
+    for model, _ in rivals:
+        model.transformer.load_state_dict(parameters(read("weights", dtype).float(), layout))
+    print(f"{precision}: step; loss in FP32; loss, gradient and worst parameter off by, in ours and under autocast")
+    for step, loss in enumerate(run["losses"]):
+        inputs, targets, _ = read(f"tokens-{step}", torch.int32).long().view(3, BATCH, SEQUENCE)
+        results = []
+        for (model, optimizer), is_mixed in zip(rivals, [False, True]):
+            with torch.autocast("cuda", dtype, enabled=is_mixed):
+                own = torch.nn.functional.cross_entropy(model(inputs).logits.flatten(0, 1).float(), targets.flatten())
+            (own * scale).backward()
+            gradients = {name: value.grad.div_(scale) for name, value in model.transformer.named_parameters()}
+            results.append((own.item(), gradients))
+            optimizer.step()
+            optimizer.zero_grad()
+        (right, exact), mixed = results
+        ours = (loss, parameters(read(f"gradient-{step}", dtype).float() / scale, layout))
+        figures = [figure for loss, made in [ours, mixed] for figure in (abs(loss - right), *errors(made, exact))]
+        print(step + 1, f"{right:.4f}", *(f"{figure:.1e}" for figure in figures), flush=True)
+
+
+def accuracy(qualify: str) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        bench(qualify, "--seed", "1", "--save", folder)
+        for precision in TYPES:
+            compare(Path(folder), precision)
+
+
+if __name__ == "__main__":
+    {"speed": speed, "theirs": theirs, "accuracy": accuracy}[sys.argv[1]](sys.argv[2])

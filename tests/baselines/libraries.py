@@ -1,0 +1,65 @@
+"""Times PyTorch's calls of cuBLASLt and cuDNN as `qualify bench blas` and `bench convolution` time theirs.
+
+python libraries.py    prints each metric's name and its TFLOP/s
+"""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+SIDE, SECONDS = 8192, 1.0
+BATCH, CHANNELS, IMAGE = 32, 256, 56
+
+
+def sustain(name: str, teraflop: float, call: Callable[[], object]) -> None:
+    """The rate over the second half of the time."""
+    call()
+    torch.cuda.synchronize()
+    started, rates = time.monotonic(), []
+    while time.monotonic() < started + SECONDS:
+        marks = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+        call()
+        marks[0].record()
+        for _ in range(20):
+            call()
+        marks[1].record()
+        marks[1].synchronize()
+        rates.append(20e3 * teraflop / marks[0].elapsed_time(marks[1]))
+    settled = rates[len(rates) // 2 :]
+    print(name, round(sum(settled) / len(settled), 1), flush=True)
+
+
+def uniform(dtype: torch.dtype, *shape: int) -> torch.Tensor:
+    values = torch.rand(shape, device="cuda", dtype=torch.float64) - 0.5
+    return ((256 * values).floor() if dtype == torch.int8 else values).to(dtype)
+
+
+def products() -> None:
+    e4m3, one = torch.float8_e4m3fn, torch.ones((), device="cuda")
+    scaled = partial(torch._scaled_mm, scale_a=one, scale_b=one, out_dtype=torch.bfloat16, use_fast_accum=True)
+    plain = {"fp64": torch.float64, "fp32": torch.float32, "tf32": torch.float32, "fp16": torch.half}
+    cases = [(name, dtype, dtype, torch.mm) for name, dtype in (plain | {"bf16": torch.bfloat16}).items()]
+    cases += [("e4m3", e4m3, e4m3, scaled), ("e5m2", torch.float8_e5m2, e4m3, scaled)]
+    for name, left, right, multiply in [*cases, ("int8", torch.int8, torch.int8, torch._int_mm)]:
+        torch.backends.cuda.matmul.allow_tf32 = name == "tf32"
+        a, b = uniform(left, SIDE, SIDE), uniform(right, SIDE, SIDE)
+        sustain(name, 2e-12 * SIDE**3, partial(multiply, a, b.T))
+
+
+def convolutions() -> None:
+    torch.backends.cudnn.benchmark = True
+    teraflop = 2e-12 * BATCH * IMAGE**2 * CHANNELS**2 * 9
+    for name, dtype in {"tf32": torch.float32, "fp16": torch.half, "bf16": torch.bfloat16}.items():
+        shapes = [(BATCH, CHANNELS, IMAGE, IMAGE), (CHANNELS, CHANNELS, 3, 3), (BATCH, CHANNELS, IMAGE, IMAGE)]
+        image, weights, result = (uniform(dtype, *shape).to(memory_format=torch.channels_last) for shape in shapes)
+        sustain(f"{name}_forward", teraflop, partial(torch.conv2d, image, weights, padding=1))
+        backward = partial(torch.ops.aten.convolution_backward, result, image, weights, None, [1, 1], [1, 1], [1, 1])
+        for way, wanted in {"data": [True, False, False], "filter": [False, True, False]}.items():
+            sustain(f"{name}_backward_{way}", teraflop, partial(backward, False, [0, 0], 1, wanted))
+
+
+if __name__ == "__main__":
+    products()
+    convolutions()
