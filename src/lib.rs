@@ -13,13 +13,17 @@ mod image;
 mod input;
 mod libraries;
 mod logs;
+mod messages;
 mod net;
 mod node;
+mod output;
 mod profile;
 mod rdma;
 mod report;
 mod run;
 mod stats;
 mod superbench;
+#[cfg(test)]
+mod tests;
 
 pub use cli::main;

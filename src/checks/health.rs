@@ -159,7 +159,7 @@ impl Tracker {
 
     /// True once, when `holds` has been true for `samples` in a row.
     fn arises(&mut self, code: Code, holds: bool, samples: u32) -> bool {
-        let streak = self.streaks.entry(code.entry().0).or_insert(Some(0));
+        let streak = self.streaks.entry(code.entry().name).or_insert(Some(0));
         let Some(length) = streak else { return false };
         *length = if holds { *length + 1 } else { 0 };
         streak.take_if(|length| *length >= samples).is_some()
@@ -262,7 +262,7 @@ impl Tracker {
             );
         }
 
-        let link_judged = self.saw_full_link || self.streaks.get(Code::PcieDegraded.entry().0) == Some(&None);
+        let link_judged = self.saw_full_link || self.streaks.get(Code::PcieDegraded.entry().name) == Some(&None);
         let unseen = [
             ("temperature", self.hottest.is_none()),
             ("throttle reasons", !self.saw_throttle_reasons),

@@ -5,6 +5,7 @@ mod answers;
 mod bandwidth;
 mod burn;
 pub mod collectives;
+pub mod compare;
 pub mod detect;
 pub mod fabric;
 pub mod failure;
@@ -85,9 +86,11 @@ pub const MEASURED: &[&Check] = &[
 /// They make up the suite `fabric`, and are in no other.
 pub const ACROSS_NODES: [&str; 3] = [fabric::CHECK.id, collectives::ACROSS_NODES.id, collectives::TRAINING.id];
 
-/// The ids of the checks that have no stage of their own, with what they do.
-pub fn unmeasured() -> impl Iterator<Item = (&'static str, &'static str)> {
-    [(detect::ID, detect::ABOUT), (health::ID, health::ABOUT)].into_iter().chain(node::all())
+/// What a check does, whether or not it has a stage of its own.
+pub fn about(id: &str) -> Option<&'static str> {
+    let unmeasured = [(detect::ID, detect::ABOUT), (health::ID, health::ABOUT)].into_iter().chain(node::all());
+    let mut all = unmeasured.chain(MEASURED.iter().map(|check| (check.id, check.about)));
+    all.find(|(known, _)| *known == id).map(|(_, about)| about)
 }
 
 pub fn find(id: &str) -> Option<&'static Check> {

@@ -67,7 +67,7 @@ type Build = (String, Box<dyn Device>);
 
 fn open_rival(path: &Path) -> Result<Build> {
     let about = |problem: String| Error::new(Cause::Environment, format!("{}: {problem}", path.display()));
-    let module = std::fs::read(path).map_err(|error| about(error.to_string()))?;
+    let module = crate::input::bytes(path, 256 * crate::input::MIB).map_err(|error| about(error.to_string()))?;
     let device = Cuda::open(0, &module).map_err(|error| about(error.message))?;
     Ok((format!("@{}", path.file_stem().unwrap_or_default().display()), Box::new(device)))
 }

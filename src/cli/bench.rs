@@ -125,7 +125,11 @@ impl Target {
         let request = self.source.request();
         request.validate()?;
         let mut site = Site::open(&request)?;
-        site.module = self.module.as_ref().map(|path| std::fs::read(path).map_err(Failure::at(path))).transpose()?;
+        site.module = self
+            .module
+            .as_ref()
+            .map(|path| crate::input::bytes(path, 256 * crate::input::MIB).map_err(Failure::at(path)))
+            .transpose()?;
         let survey = site.survey();
         if let Some(gpu) = survey.usable().find(|gpu| self.gpu.is_none_or(|wanted| wanted == gpu.pci)) {
             return Ok((site, gpu.clone()));

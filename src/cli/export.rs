@@ -1,6 +1,5 @@
 //! `qualify export`.
 
-use std::io::Write;
 use std::path::PathBuf;
 
 use clap::Args;
@@ -52,12 +51,7 @@ pub fn run(options: &Options) -> Result<Exit, Failure> {
         options.format.map_or(Ok((SCHEMA.into(), Exit::Pass)), |format| convert(&options.folders, format))?;
     match &options.out {
         Some(path) => write_whole(path, text.as_bytes())?,
-        None => match std::io::stdout().write_all(text.as_bytes()) {
-            Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
-                return Err(Failure::usage(format!("standard output: {error}")));
-            }
-            _ => {}
-        },
+        None => _ = super::print(text.as_bytes())?,
     }
     Ok(exit)
 }

@@ -43,11 +43,8 @@ pub enum Command {
 }
 
 fn pack(text: &str) -> Result<(String, PathBuf), String> {
-    let is_name = |name: &str| {
-        !name.is_empty() && name.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_".contains(letter))
-    };
     match text.split_once('=') {
-        Some((name, path)) if is_name(name) && !path.is_empty() => Ok((name.into(), path.into())),
+        Some((name, path)) if image::is_pack_name(name) && !path.is_empty() => Ok((name.into(), path.into())),
         _ => Err("give NAME=PATH, with a name of letters, digits, - and _".into()),
     }
 }

@@ -5,6 +5,7 @@ mod exit;
 mod export;
 mod fabric;
 mod fleet;
+mod help;
 mod image;
 mod inventory;
 mod keygen;
@@ -24,10 +25,11 @@ mod topology;
 mod verify;
 mod workloads;
 
+use std::io::Write;
 use std::path::Path;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use exit::{Exit, Failure};
 
@@ -92,23 +94,36 @@ enum Command {
     /// List, verify, extract or extend this image
     #[command(subcommand)]
     Image(image::Command),
+    /// Say what a finding means and what to do about it, or what a check does
+    Explain {
+        /// A finding's code or a check's id [default: list all findings]
+        code: Option<String>,
+    },
+    /// Print the man page; read it with `qualify manual | man -l -`
+    Manual,
+    /// Print the completions for a shell
+    Completions { shell: clap_complete::Shell },
     /// Carry out one order of a supervisor
     #[command(hide = true)]
     Worker,
 }
 
-/// Writes a file and its folders. A file that is there already is replaced only once the new one is whole.
-fn write_whole(path: &Path, contents: &[u8]) -> Result<(), Failure> {
-    let write = || {
-        if path.symlink_metadata().is_ok_and(|kind| !kind.is_file()) {
-            return std::fs::write(path, contents);
+fn command() -> clap::Command {
+    help::with_examples(Cli::command())
+}
+
+/// For output that is the command's whole purpose, so that a full disk is an error. A reader that has gone is none.
+fn print(bytes: &[u8]) -> Result<Exit, Failure> {
+    match std::io::stdout().write_all(bytes).and_then(|()| std::io::stdout().flush()) {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
+            Err(Failure::usage(format!("standard output: {error}")))
         }
-        path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
-        let unfinished = path.with_added_extension(format!("{}.part", std::process::id()));
-        let written = std::fs::write(&unfinished, contents).and_then(|()| std::fs::rename(&unfinished, path));
-        written.inspect_err(|_| _ = std::fs::remove_file(&unfinished))
-    };
-    write().map_err(Failure::at(path))
+        _ => Ok(Exit::Pass),
+    }
+}
+
+fn write_whole(path: &Path, contents: &[u8]) -> Result<(), Failure> {
+    crate::output::replace(path, contents).map_err(Failure::at(path))
 }
 
 fn dispatch(command: Command) -> Result<Exit, Failure> {
@@ -131,6 +146,9 @@ fn dispatch(command: Command) -> Result<Exit, Failure> {
         Command::Topology(command) => topology::run(&command),
         Command::Profile(options) => profile::run(&options),
         Command::Image(command) => image::run(&command),
+        Command::Explain { code } => help::explain(code.as_deref()),
+        Command::Manual => help::manual(self::command()),
+        Command::Completions { shell } => help::completions(self::command(), shell),
         Command::Worker => crate::run::worker::serve()
             .map(|()| Exit::Pass)
             .map_err(|error| Failure::usage(format!("a worker is started by a run, not by hand: {error}"))),
@@ -144,7 +162,7 @@ fn dispatch(command: Command) -> Result<Exit, Failure> {
 pub fn main() -> ExitCode {
     let mut arguments = Vec::from_iter(std::env::args_os());
     result::spell_out(&mut arguments);
-    let cli = Cli::parse_from(arguments);
+    let cli = Cli::from_arg_matches(&command().get_matches_from(arguments)).unwrap_or_else(|error| error.exit());
     let exit = match std::panic::catch_unwind(|| dispatch(cli.command.unwrap_or(Command::Run(cli.run)))) {
         Ok(Ok(exit)) => exit,
         Ok(Err(Failure { exit, message })) => {
@@ -165,6 +183,6 @@ pub fn main() -> ExitCode {
 mod tests {
     #[test]
     fn the_command_line_is_well_formed() {
-        <super::Cli as clap::CommandFactory>::command().debug_assert();
+        super::command().debug_assert();
     }
 }

@@ -46,7 +46,7 @@ pub fn run(options: &Options) -> Result<Exit, Failure> {
             Some(check) => {
                 row([id, &span(own.map(|stage| site.planned_seconds(stage, &usable)).sum::<f64>().ceil()), check.about])
             }
-            None => row([id, "", checks::unmeasured().find(|check| check.0 == id).map_or("", |check| check.1)]),
+            None => row([id, "", checks::about(id).unwrap_or_default()]),
         });
     }
     say(&table(&rows, &[1]));

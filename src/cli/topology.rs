@@ -69,7 +69,7 @@ pub fn run(command: &Command) -> Result<Exit, Failure> {
             say(nccl::of_platform(&profile).map_err(|problem| profile.error(problem))?.trim_end());
         }
         Command::Check { file, source } => {
-            let bytes = std::fs::read(file).map_err(Failure::at(file))?;
+            let bytes = crate::input::bytes(file, 64 * crate::input::MIB).map_err(Failure::at(file))?;
             let findings = nccl::check(&file.display().to_string(), Some(&bytes), &source.site()?.inventory);
             findings.iter().for_each(|found| say(&finding(found, &found.part)));
             if findings.is_empty() {

@@ -91,10 +91,6 @@ mod tests {
     #[test]
     fn the_schema_is_that_of_the_code() {
         let schema = serde_json::to_string_pretty(&schemars::schema_for!(crate::report::Report)).unwrap() + "\n";
-        let fresh = std::env::temp_dir().join("report.schema.json");
-        if schema != super::SCHEMA {
-            std::fs::write(&fresh, schema).unwrap();
-            panic!("docs/report.schema.json should be {}", fresh.display());
-        }
+        crate::tests::assert_generated("report.schema.json", &schema);
     }
 }

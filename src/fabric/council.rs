@@ -2,22 +2,21 @@
 //! node that is late. It keeps nothing that matters, so when it dies they go on at the next.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, BufReader};
 use std::net::{IpAddr, Shutdown, SocketAddr, TcpListener, TcpStream, ToSocketAddrs, UdpSocket};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::Plan;
 use super::handshake::Secret;
+use crate::messages::{receive, send};
 
 /// They are spread over the hosts, so that one dead rack does not hold them all.
 const MOST_CHAIRS: usize = 8;
 const CONNECT_TIME: Duration = Duration::from_secs(2);
-const LONGEST_MESSAGE_BYTES: u64 = 1 << 30;
 
 /// For one rank, or for all.
 pub type Letter = (Option<usize>, Value);
@@ -35,18 +34,6 @@ struct Minutes {
     /// Each with its sender.
     letters: Vec<(usize, Value)>,
     missing: BTreeSet<usize>,
-}
-
-fn send(mut stream: &TcpStream, message: &impl Serialize) -> io::Result<()> {
-    let mut line = serde_json::to_vec(message)?;
-    line.push(b'\n');
-    stream.write_all(&line)
-}
-
-fn receive<T: DeserializeOwned>(reader: &mut BufReader<TcpStream>) -> io::Result<T> {
-    let mut line = Vec::new();
-    reader.take(LONGEST_MESSAGE_BYTES).read_until(b'\n', &mut line)?;
-    Ok(serde_json::from_slice(&line)?)
 }
 
 enum News {
@@ -123,7 +110,7 @@ fn attend_to(
     stream.set_nodelay(true).and_then(|()| stream.set_write_timeout(Some(patience / 4)))?;
     let _ = news.send((rank, News::Joined(stream.try_clone()?)));
     let mut reader = BufReader::new(stream);
-    while let Ok(arrival) = receive(&mut reader) {
+    while let Ok(Some(arrival)) = receive(&mut reader) {
         let _ = news.send((rank, News::Arrived(arrival)));
     }
     let _ = news.send((rank, News::Left));
@@ -241,7 +228,8 @@ impl<'p> Council<'p> {
             line = self.call(chair);
         }
         let mut line = line?;
-        let minutes = send(line.get_ref(), arrival).and_then(|()| receive(&mut line))?;
+        let minutes =
+            send(line.get_ref(), arrival).and_then(|()| receive(&mut line))?.ok_or(io::ErrorKind::UnexpectedEof)?;
         self.line = Some(line);
         Ok(minutes)
     }

@@ -45,6 +45,11 @@ pub fn sha512(bytes: &[u8]) -> String {
     hex::encode(Sha512::digest(bytes))
 }
 
+/// It becomes the name of a folder.
+pub fn is_pack_name(name: &str) -> bool {
+    !name.is_empty() && name.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_".contains(letter))
+}
+
 /// It is never in memory whole.
 pub fn sha512_of_file(path: &std::path::Path) -> std::io::Result<String> {
     let (mut file, mut digest, mut piece) = (std::fs::File::open(path)?, Sha512::new(), vec![0; 1 << 20]);
@@ -122,6 +127,10 @@ impl Image {
             return Err(damaged(&format!("it has format {}, and this program reads {FORMAT}", manifest.format)));
         }
 
+        if let Some(name) = manifest.packs.keys().find(|name| !is_pack_name(name)) {
+            return Err(damaged(&format!("its manifest calls a pack {name:?}")));
+        }
+
         let mut take = |what: &str, section: &Section| match rest.split_off(..section.bytes as usize) {
             Some(bytes) if sha512(bytes) == section.sha512 => Ok(bytes.to_vec()),
             _ => Err(damaged(&format!("{what} has changed"))),
@@ -138,7 +147,10 @@ impl Image {
 
     pub fn files(&self, pack: &str) -> Result<Files, Error> {
         let packed = self.packs.get(pack).ok_or_else(|| Error::Damaged(format!("it has no pack {pack}")))?;
-        Files::unpack(packed).map_err(|error| Error::Damaged(format!("pack {pack} cannot be unpacked: {error}")))
+        let listed = &self.manifest.packs[pack].files;
+        let bytes = listed.values().fold(0, |sum, file| file.bytes.saturating_add(sum));
+        Files::unpack(packed, (bytes, listed.len()))
+            .map_err(|error| Error::Damaged(format!("pack {pack} cannot be unpacked: {error}")))
     }
 
     /// Makes a pack of the file or folder at `path`, in place of any pack of that name.
@@ -257,6 +269,13 @@ mod tests {
             let error = Image::verify(&bad).err().expect("a changed image").to_string();
             assert!(error.contains(expected), "byte {place}: {error}");
         }
+    }
+
+    #[test]
+    fn a_pack_s_name_cannot_leave_its_folder() {
+        let mut image = Image::bare(Vec::new());
+        image.add("../outside", tempfile::tempdir().unwrap().path()).unwrap();
+        assert!(Image::verify(&image.to_bytes()).err().unwrap().to_string().contains("calls a pack"));
     }
 
     #[test]

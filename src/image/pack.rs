@@ -9,6 +9,9 @@ use std::path::{Component, Path};
 use super::Error;
 
 const COMPRESSION_LEVEL: i32 = 17;
+const MOST_BYTES: u64 = 16 << 30;
+/// More than the headers and the padding of a file with the longest path.
+const HEADER_BYTES: u64 = 8192;
 /// Deeper than any real pack; reached only through a link that leads back to its own folder.
 const DEEPEST_FOLDER: usize = 32;
 
@@ -68,13 +71,21 @@ impl Files {
         archive.into_inner()?.finish()
     }
 
-    pub(super) fn unpack(packed: &[u8]) -> io::Result<Self> {
-        let mut files = Self::default();
-        for entry in tar::Archive::new(zstd::Decoder::new(packed)?).entries()? {
+    /// `listed` is the bytes and the number of files that the manifest gives it.
+    pub(super) fn unpack(packed: &[u8], listed: (u64, usize)) -> io::Result<Self> {
+        if listed.0 > MOST_BYTES {
+            return Err(io::Error::other(format!("it is larger than the limit of {} GiB", MOST_BYTES >> 30)));
+        }
+        let (mut files, mut left) = (Self::default(), listed.0);
+        let archive = zstd::Decoder::new(packed)?.take(listed.0 + HEADER_BYTES * (listed.1 as u64 + 1));
+        for entry in tar::Archive::new(archive).entries()? {
             let mut entry = entry?;
+            left = left.checked_sub(entry.size()).ok_or(io::Error::other("it holds more than its manifest lists"))?;
             let (path, mut contents) = (entry.path()?.into_owned(), Vec::new());
-            if !path.components().all(|part| matches!(part, Component::Normal(_))) {
-                return Err(io::Error::other(format!("{} lies outside the pack", path.display())));
+            if !entry.header().entry_type().is_file()
+                || !path.components().all(|part| matches!(part, Component::Normal(_)))
+            {
+                return Err(io::Error::other(format!("{} is no plain file within the pack", path.display())));
             }
             entry.read_to_end(&mut contents)?;
             files.0.insert(path.to_string_lossy().into_owned(), contents);
@@ -110,5 +121,33 @@ impl From<&include_dir::Dir<'_>> for Files {
     fn from(folder: &include_dir::Dir) -> Self {
         let own = folder.files().map(|file| (file.path().to_string_lossy().into_owned(), file.contents().to_vec()));
         Self(own.chain(folder.dirs().flat_map(|inner| Self::from(inner).0)).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn unpack(name: &str, kind: tar::EntryType, bytes: u64, listed: u64) -> String {
+        let mut header = tar::Header::new_gnu();
+        header.as_old_mut().name[..name.len()].copy_from_slice(name.as_bytes());
+        header.set_entry_type(kind);
+        header.set_size(bytes);
+        header.set_cksum();
+        let archive = header.as_bytes().chain(io::repeat(0).take(bytes + 2048));
+        Files::unpack(&zstd::encode_all(archive, 1).unwrap(), (listed, 1))
+            .err()
+            .map_or("whole".into(), |error| error.to_string())
+    }
+
+    #[test]
+    fn an_archive_cannot_leave_its_folder_or_outgrow_its_manifest() {
+        use tar::EntryType::{Regular, Symlink};
+        assert_eq!(unpack("a/b", Regular, 5, 5), "whole");
+        for (name, kind) in [("../a", Regular), ("/etc/a", Regular), ("a/../../b", Regular), ("a", Symlink)] {
+            assert!(unpack(name, kind, 0, 0).contains("no plain file within"), "{name}");
+        }
+        assert!(unpack("a", Regular, 1 << 20, 5).contains("more than its manifest"));
+        assert!(unpack("a", Regular, 5, 1 << 40).contains("limit of 16 GiB"));
     }
 }

@@ -11,7 +11,7 @@ use crate::gpu::{Buffer, Device, Place, Result};
 type Handle = usize;
 
 const MOST_WORKSPACE_BYTES: u64 = 256 << 20;
-const HEURISTICS: usize = 8;
+const HEURISTICS: usize = 16;
 const PREFERRED_WORKSPACE: u32 = 1;
 const E4M3: u32 = 28;
 

@@ -40,7 +40,7 @@ impl Capture {
             return Err(Error { path: path.to_owned(), problem: format!("it holds neither a folder sys nor {FILE}") });
         }
         let error = |problem: String| Error { path: file.clone(), problem };
-        let bytes = std::fs::read(&file).map_err(|cause| error(cause.to_string()))?;
+        let bytes = crate::input::bytes(&file, 256 * crate::input::MIB).map_err(|cause| error(cause.to_string()))?;
         let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
         let malformed = |cause: serde_json::Error| {
             error(format!("the capture is {}: {cause}", if cause.is_eof() { "cut short" } else { "damaged" }))
@@ -80,8 +80,7 @@ impl Capture {
     pub fn save(self, folder: &Path, gpus: Vec<DriverFacts>) -> Result<PathBuf, Error> {
         let (path, capture) = (folder.join(FILE), Self { format: FORMAT, gpus, ..self });
         let json = serde_json::to_string_pretty(&capture).expect("a capture is plain data") + "\n";
-        let written =
-            std::fs::create_dir_all(folder).and_then(|()| crate::report::folder::write_new(&path, json.as_bytes()));
+        let written = std::fs::create_dir_all(folder).and_then(|()| crate::output::write_new(&path, json.as_bytes()));
         written.map_err(|cause| Error { path: path.clone(), problem: cause.to_string() }).map(|()| path)
     }
 

@@ -1,9 +1,9 @@
 //! The error counters that the kernel keeps for RDMA ports, PCIe links and host memory.
 
+use super::NODE;
 use super::pci::DEVICES;
 use super::root::numbered;
 use super::{Inventory, Root};
-use crate::report::NODE;
 
 const CONTROLLERS: &str = "sys/devices/system/edac/mc";
 const OF_PORTS: [&str; 6] = [

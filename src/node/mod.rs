@@ -26,3 +26,6 @@ pub use limits::{allowed_cpus, cpu_quota, is_in_memory, pin_to, usable_memory_by
 pub use pci::{BusGpu, Link, PciDevice, Vendor};
 pub use root::Root;
 pub use settings::NcclFile;
+
+/// The id of the part that stands for the whole machine.
+pub const NODE: &str = "node";

@@ -48,6 +48,14 @@ pub struct Sizes {
     pub time_scale: f64,
 }
 
+impl Sizes {
+    /// A workload's size, made smaller in step with the GEMMs.
+    pub fn shrunk(&self, size: u32) -> u32 {
+        let full = Self::default().gemm;
+        (size * self.gemm.min(full)).div_ceil(full)
+    }
+}
+
 impl Default for Sizes {
     fn default() -> Self {
         Self {

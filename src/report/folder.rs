@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use ssh_key::PublicKey;
@@ -10,6 +10,7 @@ use ssh_key::PublicKey;
 use super::keys::{Signer, signer_of};
 use super::{FORMAT, Report, html};
 use crate::image::sha512;
+use crate::output::write_new;
 
 pub const JOURNAL: &str = "journal.jsonl";
 pub const JSON: &str = "report.json";
@@ -27,12 +28,6 @@ pub enum Error {
     Changed(Vec<String>),
     #[error("{JSON} has format {0}, and this version of qualify reads format {FORMAT}; use a newer one")]
     Newer(u32),
-}
-
-pub fn write_new(path: &Path, contents: &[u8]) -> io::Result<()> {
-    let mut file = File::create_new(path)?;
-    file.write_all(contents)?;
-    file.sync_all()
 }
 
 fn names_in(folder: &Path) -> io::Result<Vec<String>> {

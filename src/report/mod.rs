@@ -1,5 +1,6 @@
 //! The report: its contents, its page, and the signed folder that holds them. docs/report.md gives the format.
 
+mod codes;
 mod finding;
 pub mod folder;
 mod heat;
@@ -11,11 +12,11 @@ pub mod terms;
 
 use serde::{Deserialize, Serialize};
 
-pub use finding::{Code, Effect, Finding, Severity};
+pub use crate::node::NODE;
+pub use codes::Code;
+pub use finding::{Effect, Finding, Severity};
 
 pub const FORMAT: u32 = 1;
-/// The id of the part that stands for the whole machine.
-pub const NODE: &str = "node";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
@@ -170,6 +171,18 @@ pub struct Series {
     pub part: String,
     pub name: String,
     pub values: Vec<Option<f32>>,
+}
+
+impl Metric {
+    /// Where the same thing was measured before, one value stands.
+    pub fn add_to(&self, metrics: &mut Vec<Self>) {
+        match metrics.iter_mut().find(|old| (&old.name, &old.part, &old.peer) == (&self.name, &self.part, &self.peer)) {
+            None => metrics.push(self.clone()),
+            Some(old) if self.keep == Keep::Sum => old.value += self.value,
+            Some(old) if (self.value < old.value) == (self.keep == Keep::Lowest) => *old = self.clone(),
+            Some(_) => {}
+        }
+    }
 }
 
 impl Report {

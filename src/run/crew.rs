@@ -10,8 +10,9 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 
 use super::launcher::{Launcher, Process};
-use super::protocol::{GoOn, Message, Order, receive, send};
+use super::protocol::{GoOn, Message, Order};
 use crate::checks::failure::Failure;
+use crate::messages::{receive, send};
 
 /// A process stuck in the driver cannot be killed. After this long it is left behind.
 const ABANDON_AFTER: Duration = Duration::from_secs(5);

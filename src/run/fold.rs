@@ -2,14 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::compare;
 use super::journal::{Entry, Record};
 use super::telemetry::Point;
-use crate::checks::{Answer, CHECKED_LOAD, Judgement};
+use crate::checks::{Answer, CHECKED_LOAD, Judgement, compare};
 use crate::node::{Inventory, PciAddress};
 use crate::report::{
-    self, CheckResult, Code, Effect, Finding, Keep, Metric, NODE, Part, Report, Run, Series, StageSpan, Status,
-    Telemetry, Verdict, span, whole_part,
+    self, CheckResult, Code, Effect, Finding, Metric, NODE, Part, Report, Run, Series, StageSpan, Status, Telemetry,
+    Verdict, span, whole_part,
 };
 
 #[derive(Default)]
@@ -41,18 +40,7 @@ pub struct Fold {
 
 impl Check {
     fn add(&mut self, judgement: &Judgement, stage: Option<&StageSpan>) {
-        for metric in &judgement.metrics {
-            match self
-                .metrics
-                .iter_mut()
-                .find(|old| (&old.name, &old.part, &old.peer) == (&metric.name, &metric.part, &metric.peer))
-            {
-                None => self.metrics.push(metric.clone()),
-                Some(old) if metric.keep == Keep::Sum => old.value += metric.value,
-                Some(old) if (metric.value < old.value) == (metric.keep == Keep::Lowest) => *old = metric.clone(),
-                Some(_) => {}
-            }
-        }
+        judgement.metrics.iter().for_each(|metric| metric.add_to(&mut self.metrics));
         for finding in &judgement.findings {
             // A later word on the same matter has the fuller count; the stage stays that of the first.
             match self.findings.iter_mut().find(|old| old.is_like(finding)) {
@@ -261,12 +249,4 @@ impl Fold {
         report.headline = self.headline(&report);
         report
     }
-}
-
-/// What a report would find in one check.
-#[cfg(test)]
-pub fn findings_of(judgement: Judgement) -> Vec<Finding> {
-    let mut check = Check { finished: true, ..Check::default() };
-    check.add(&judgement, None);
-    Fold::default().result(&check, &[]).findings
 }

@@ -1,7 +1,6 @@
 //! Running a suite: its stages, its workers and their deadlines, the monitor, and the journal that the report is
 //! folded from.
 
-mod compare;
 mod crew;
 mod fold;
 mod inspector;
@@ -21,8 +20,6 @@ mod telemetry;
 pub mod worker;
 
 pub use fold::Fold;
-#[cfg(test)]
-pub use fold::findings_of;
 pub use log::Progress;
 pub use protocol::Task;
 pub use site::Site;

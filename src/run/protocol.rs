@@ -1,10 +1,8 @@
 //! What supervisor and worker say to each other: lines of JSON over a socket, which is the worker's standard input.
 //! Both ends are always the same build, so this has no version.
 
-use std::io::{self, BufRead, Write};
 use std::path::PathBuf;
 
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::checks::{Settings, selftest, shootout};
@@ -92,17 +90,4 @@ pub enum Watch {
     Xid(u64),
     EventsLost,
     Ended(Health),
-}
-
-pub fn send(mut to: impl Write, value: &impl Serialize) -> io::Result<()> {
-    let mut line = serde_json::to_vec(value)?;
-    line.push(b'\n');
-    to.write_all(&line)
-}
-
-/// `None` at the end of the stream, also when that cuts a line short.
-pub fn receive<T: DeserializeOwned>(from: &mut impl BufRead) -> io::Result<Option<T>> {
-    let mut line = Vec::new();
-    from.read_until(b'\n', &mut line)?;
-    Ok(line.ends_with(b"\n").then(|| serde_json::from_slice(&line)).transpose()?)
 }

@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use super::journal::{self, Entry, Record, Writer};
 use super::{Error, Fold};
+use crate::input::MIB;
 use crate::report::keys::{Signer, fingerprint, random_bytes};
 use crate::report::{Report, Run, folder};
 
@@ -42,6 +43,23 @@ fn create<T>(out: &Path, name: &str, fill: impl FnOnce(&Path) -> io::Result<T>) 
     Ok((folder, filled))
 }
 
+/// A full disk must show before the load, and not after it.
+fn check_room(folder: &Path, least_bytes: u64) -> io::Result<()> {
+    // Some file systems give no size at all.
+    let free = rustix::fs::statvfs(folder)
+        .ok()
+        .filter(|disk| disk.f_blocks > 0)
+        .map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize));
+    match free.filter(|&free| free < least_bytes) {
+        Some(free) => Err(io::Error::other(format!(
+            "it has {} KiB free, and the report may take {} MiB",
+            free >> 10,
+            least_bytes / MIB
+        ))),
+        None => Ok(()),
+    }
+}
+
 /// Tries each place in turn. The error is that of the first.
 fn create_in<T>(
     places: &[PathBuf],
@@ -62,7 +80,7 @@ fn write_whole(
     signer: &Signer,
 ) -> Result<Written, Error> {
     let (folder, ()) = create_in(places, name, |folder| {
-        folder::write_new(&folder.join(journal::FILE), journal)?;
+        crate::output::write_new(&folder.join(journal::FILE), journal)?;
         folder::seal(folder, &report, &[journal::FILE], signer)
     })?;
     Ok(Written { report, folder })
@@ -85,10 +103,12 @@ impl<'s> Recorder<'s> {
         start: impl FnOnce(Box<Run>) -> Entry,
         signer: &'s Signer,
     ) -> Result<Self, Error> {
-        let name = folder_name(&run);
+        let (name, least_bytes) =
+            (folder_name(&run), if run.suite == super::Suite::BurnIn.name() { 64 * MIB } else { 4 * MIB });
         let first = Record { at: 0.0, entry: start(Box::new(run)) };
         let (folder, journal) =
             create_in(&out.map_or_else(last_resorts, |out| vec![out.to_owned()]), &name, |folder| {
+                check_room(folder, least_bytes)?;
                 let mut journal = Writer::create(&folder.join(journal::FILE), signer)?;
                 journal.append(&first).map(|()| journal)
             })?;

@@ -255,8 +255,8 @@ impl Request {
         let warnings: Vec<&str> = Code::ALL
             .iter()
             .map(|code| code.entry())
-            .filter(|entry| entry.1 == Effect::Warn)
-            .map(|entry| entry.0)
+            .filter(|entry| entry.effect == Effect::Warn)
+            .map(|entry| entry.name)
             .collect();
         match profile.promote.iter().find(|code| !warnings.contains(&code.as_str())) {
             Some(unknown) => Err(format!("promote: {unknown:?} is not a warning; those are {}", warnings.join(", "))),
@@ -293,8 +293,12 @@ mod tests {
 
     #[test]
     fn the_manual_has_every_check_in_order() {
-        let ids =
-            include_str!("../../docs/checks.md").lines().filter_map(|line| line.strip_prefix("| `")?.split('`').next());
-        assert_eq!(Vec::from_iter(ids), Request { suite: Suite::BurnIn, ..Request::default() }.check_ids());
+        let (burn_in, fabric) = (Request { suite: Suite::BurnIn, ..Request::default() }, checks::ACROSS_NODES);
+        let rows = burn_in
+            .check_ids()
+            .into_iter()
+            .chain(fabric)
+            .map(|id| format!("| `{id}` | {} |\n", checks::about(id).unwrap()));
+        crate::tests::assert_generated("checks.md", &String::from_iter(rows));
     }
 }

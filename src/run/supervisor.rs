@@ -9,7 +9,6 @@ use std::time::{Duration, Instant, SystemTime};
 
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
-use super::compare::HOT;
 use super::crew::{Event, WorkerId};
 use super::inspector::Inspector;
 use super::journal::{self, Entry};
@@ -21,6 +20,7 @@ use super::site::{Site, TICK};
 use super::suite::SUITE_VERSION;
 use super::telemetry::Telemetry;
 use super::{Error, Request, Stage, Suite, Task, parts};
+use crate::checks::compare::HOT;
 use crate::checks::detect::{self, Sighting, Survey};
 use crate::checks::failure::Failure;
 use crate::checks::team::{Crewing, Lineup};

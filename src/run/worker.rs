@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use rustix::process::{Signal, set_parent_process_death_signal};
 
-use super::protocol::{Amd, GoOn, Listing, Message, Order, Probe, Task, Watch, receive, send};
+use super::protocol::{Amd, GoOn, Listing, Message, Order, Probe, Task, Watch};
 use crate::checks::{self, Context, Link, selftest, shootout};
 use crate::gpu::amdgpu::Amdgpu;
 use crate::gpu::cuda::Cuda;
@@ -17,6 +17,7 @@ use crate::gpu::hip::Hip;
 use crate::gpu::management::Managed;
 use crate::gpu::nvml::{self, Management};
 use crate::gpu::{Cause, Device, Error, Result};
+use crate::messages::{receive, send};
 use crate::node::{PciAddress, Root, pin_to};
 
 const SAMPLE_PERIOD: Duration = Duration::from_millis(200);

@@ -1,6 +1,7 @@
 //! Tests of the product from the outside: through its command line and the files that it writes.
 
 mod cargo_build;
+mod formats;
 mod node;
 mod outcome;
 mod shipped;

@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use crate::toolchain::Toolchain;
-use crate::{cargo, packs, plugin, run, target_dir, workspace};
+use crate::{cargo, packs, plugin, run, supply, target_dir, workspace};
 
 pub const TARGET: &str = "x86_64-unknown-linux-gnu";
 
@@ -62,7 +62,9 @@ pub fn build(toolchain: &Toolchain, with: &[String]) -> Result<PathBuf> {
     let mut add = Command::new(supervisor);
     add.current_dir(workspace()).args(["image", "add", "kernels=bundles/kernels", "topology=topology"]);
     add.arg(format!("worker={}", worker.display())).arg(format!("ofi={}", plugin.display()));
-    for pack in with.iter().map(String::as_str).chain(["libfabric"]) {
+    let others = Vec::from_iter(with.iter().map(String::as_str).chain(["libfabric"]));
+    add.arg(format!("about={}", supply::describe(&others, &staging)?.display()));
+    for pack in others {
         add.arg(format!("{pack}={}", packs::gather(pack, &staging)?.display()));
     }
     run(add.arg("--out").arg(&unfinished).stdout(std::process::Stdio::null()))?;

@@ -5,6 +5,7 @@ mod image;
 mod kernels;
 mod packs;
 mod plugin;
+mod supply;
 mod test;
 mod toolchain;
 
@@ -23,7 +24,7 @@ enum Task {
         #[arg(long, value_name = "PACK", value_parser = ["nccl"])]
         with: Option<String>,
     },
-    /// Run clippy on all Rust, with warnings denied, and ruff and mypy on the Python
+    /// Run clippy on all Rust, with warnings denied, and ruff and mypy on the Python; check the dependencies
     Lint,
     /// Compile kernels/ into bundles/kernels/
     Kernels {
@@ -73,6 +74,7 @@ fn empty_folder(folder: &Path) -> Result<()> {
 }
 
 fn lint() -> Result<()> {
+    supply::check()?;
     let python = |tool: &str, options: &str| {
         let mut command = Command::new(toolchain::fetch_tools()?.join("bin").join(tool));
         run(command.current_dir(workspace().join("tests/baselines")).args(options.split(' ')).arg("."))

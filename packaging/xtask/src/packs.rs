@@ -12,6 +12,7 @@ const CHANNEL: &str = "https://conda.anaconda.org/conda-forge/linux-64";
 
 pub struct Package {
     name: String,
+    pub sha256: String,
     pub folder: PathBuf,
     libraries: Vec<String>,
 }
@@ -43,7 +44,7 @@ pub fn packages(pack: &str) -> Result<Vec<Package>> {
     let package = |words: Vec<&str>| {
         let [_, name, sha256, libraries @ ..] = &words[..] else { bail!("bundles/packs.txt: {words:?} is too short") };
         let libraries = libraries.iter().map(|&library| library.into()).collect();
-        Ok(Package { name: (*name).into(), folder: fetch(name, sha256)?, libraries })
+        Ok(Package { name: (*name).into(), sha256: (*sha256).into(), folder: fetch(name, sha256)?, libraries })
     };
     lines.filter(|words| words.first() == Some(&pack)).map(package).collect()
 }

@@ -43,6 +43,7 @@ fn corpus() -> Result<()> {
 
 fn namespaces() -> Result<()> {
     install("unshare", "util-linux")?;
+    install("busybox", "busybox-static")?;
     ensure!(
         works("unshare", &["--map-root-user", "--mount", "mount", "-t", "tmpfs", "none", "/tmp"]),
         "user namespaces are not allowed"
@@ -119,6 +120,7 @@ pub fn run_all(filter: Option<&str>) -> Result<()> {
             kernels::build(toolchain, true)?;
         }
         toolchain::fetch_for_hip()?;
+        toolchain::fetch_tools()?;
         image::build(toolchain, &[])?;
         plugin::test(toolchain, filter)?;
         run(cargo().args(["build", "--locked", "--release", "--package", "stand-in"]))?;
@@ -130,6 +132,7 @@ pub fn run_all(filter: Option<&str>) -> Result<()> {
         tests.env("QUALIFY_GUEST", target_dir().join("guest"));
         tests.env("QUALIFY_TOOLCHAIN", target_dir().join("toolchain"));
         tests.env("QUALIFY_HIP_TOOLCHAIN", target_dir().join("hip-toolchain"));
+        tests.env("QUALIFY_TOOLS", target_dir().join("tools"));
         tests.env("QUALIFY_ONNX_RUNTIME", onnx_runtime_library());
         tests
     };

@@ -50,7 +50,7 @@ pub fn fetch_for_hip() -> Result<PathBuf> {
     install("hip-toolchain", |_| Ok(()))
 }
 
-/// The shaders' compiler, ruff and mypy, which an image does not need either.
+/// The shaders' compiler, ruff, mypy and a second glibc, which an image does not need either.
 pub fn fetch_tools() -> Result<PathBuf> {
     install("tools", |_| Ok(()))
 }

@@ -192,7 +192,7 @@ fn batch(session: &Session, slots: &[Slot], graph: bool, starter: Call) -> Resul
 /// The collective that an MSCCL algorithm is for.
 fn collective_of(file: &std::path::Path) -> Result<Collective> {
     let unfit = |cause: String| Error::new(Cause::Environment, format!("{}: {cause}", file.display()));
-    let text = std::fs::read_to_string(file).map_err(|cause| unfit(cause.to_string()))?;
+    let text = crate::input::text(file, 64 * crate::input::MIB).map_err(|error| unfit(error.problem))?;
     let name = text.split_once(" coll=").and_then(|(_, rest)| rest.split(['"', '\'']).nth(1)).unwrap_or_default();
     Collective::from_str(&name.replace('_', ""), true)
         .map_err(|_| unfit(format!("its collective, {name:?}, is none of NCCL's six")))

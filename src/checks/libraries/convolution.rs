@@ -38,7 +38,7 @@ pub struct Work {
 
 impl Work {
     fn of(settings: &Settings) -> Self {
-        let shrink = |size: u32| (size * settings.sizes.gemm.min(8192)).div_ceil(8192).next_multiple_of(8);
+        let shrink = |size: u32| settings.sizes.shrunk(size).next_multiple_of(8);
         // From the middle of VGG.
         let shape = Shape {
             batch: shrink(32),

@@ -52,9 +52,8 @@ fn lineup(stock: &Stock) -> Lineup {
     let work = work(&settings.knobs.library, || {
         let providers =
             if stock.agreed.onnx_providers.is_empty() { vec![found] } else { stock.agreed.onnx_providers.clone() };
-        let (has_cpu, shrink) = (providers.contains(&Provider::Cpu), |size: usize| {
-            (size * settings.sizes.gemm.min(8192) as usize).div_ceil(8192)
-        });
+        let has_cpu = providers.contains(&Provider::Cpu);
+        let shrink = |size: u32| settings.sizes.shrunk(size) as usize;
         Work {
             models: vec![Model::Vgg11, Model::Lstm, Model::Gpt2Small],
             precisions: vec![if has_cpu { Precision::Fp32 } else { Precision::Fp16 }],

@@ -120,8 +120,10 @@ mod tests {
             let rates = vec![(Verb::Write, Direction::ALL[0], Rate::median_of(vec![rate]))];
             all.metrics.extend(judge(&Reading { ends: pair.map(end), rates, ..Reading::default() }).metrics);
         }
-        all.findings = conclude(&all.metrics).findings;
-        crate::run::findings_of(all).iter().map(|finding| format!("{} {}", finding.code, finding.part)).collect()
+        let mut kept = Vec::new();
+        all.metrics.iter().for_each(|metric| metric.add_to(&mut kept));
+        let findings = [conclude(&all.metrics).findings, crate::checks::compare::speeds(&kept, &[], &[])].concat();
+        findings.iter().map(|finding| format!("{} {}", finding.code, finding.part)).collect()
     }
 
     #[test]

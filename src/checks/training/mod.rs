@@ -60,7 +60,7 @@ pub enum Reading {
 
 pub fn recipe(settings: &Settings) -> Recipe {
     // A profile of small GEMMs gets a small model.
-    let shrink = |size: u32| (size * settings.sizes.gemm.min(8192)).div_ceil(8192);
+    let shrink = |size: u32| settings.sizes.shrunk(size);
     let Sizes { layers, heads, vocabulary, batch, sequence } = Sizes::GPT2_SMALL;
     let [layers, heads, vocabulary, batch, sequence] = [layers, heads, vocabulary, batch, sequence].map(shrink);
     settings.knobs.training.clone().unwrap_or(Recipe {

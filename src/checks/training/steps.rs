@@ -110,7 +110,7 @@ impl Run<'_> {
     fn save(&self, name: &str, contents: impl FnOnce() -> Result<Vec<u8>>) -> Result<()> {
         let Some(folder) = self.recipe.save.as_deref().filter(|_| self.context.rank == 0) else { return Ok(()) };
         let path = folder.join(format!("{}-{name}", self.precision.name()));
-        crate::report::folder::write_new(&path, &contents()?)
+        crate::output::write_new(&path, &contents()?)
             .map_err(|cause| Error::new(Cause::Environment, format!("{}: {cause}", path.display())))
     }
 

@@ -19,6 +19,7 @@ use super::{Buffer, Device, Kernel, Place, Result};
 use passes::Activations;
 use products::Products;
 
+/// For GPT-2 small. A wider model takes less, or its first steps would overshoot.
 const RATE: f32 = 1e-4;
 const DECAY: f32 = 0.1;
 const BETAS: [f32; 2] = [0.9, 0.95];
@@ -187,7 +188,7 @@ impl<'d> Model<'d> {
             mean,
             variance,
             count: self.own.end - self.own.start,
-            rate: RATE,
+            rate: RATE * (Sizes::GPT2_SMALL.heads as f32 / self.sizes.heads as f32).min(1.0).powi(2),
             decay: DECAY,
             betas: BETAS,
             corrections: BETAS.map(|beta| 1.0 / (1.0 - beta.powi(self.updates))),

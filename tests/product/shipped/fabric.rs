@@ -64,6 +64,20 @@ fn rack_faults_are_named_under_slurm() {
 }
 
 #[test]
+#[ignore = "needs the image and root"]
+fn rack_trains_across_nodes_under_torchrun_s_variables() {
+    let node = on_rack(
+        "for n in 0 1 2 3; do
+          cp -a root root$n; export GROUP_RANK=$n GROUP_WORLD_SIZE=4 LOCAL_RANK=0 MASTER_ADDR=n0
+          ./on n$n LD_LIBRARY_PATH=$PWD/lib $(fabric trained $n) --only net.fabric-training &
+        done; wait",
+    );
+    assert_eq!(verdicts(&node, "trained"), ["pass "; 4]);
+    let report = Report::open(&node.path("trained").join(&names_in(&node.path("trained"))[0]));
+    assert!(report.json["checks"].to_string().contains("with 4×"), "{}", report.json["checks"]);
+}
+
+#[test]
 #[ignore = "needs the image, root and Slurm"]
 fn rack_gets_a_report_for_each_node_and_for_its_fabric_from_the_sbatch_script() {
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/packaging/qualify.sbatch");

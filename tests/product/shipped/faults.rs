@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::node::{Node, gpu, gpus};
+use super::node::{Node, OF_LIBRARIES, gpu, gpus};
 use crate::outcome::{Report, items, run};
 
 /// Runs the whole quick suite with a fault on GPU 5 of eight.
@@ -35,18 +35,8 @@ fn eight_healthy_gpus_pass() {
     let report = outcome.exits(0).says("PASS: The node and its 8 GPUs passed the accept suite.").report();
     assert_eq!(report.blames(), [""; 0]);
     let not_passed = items(&report.json["checks"]).filter(|check| check["status"] != "pass").map(|check| &check["id"]);
-    assert_eq!(
-        Vec::from_iter(not_passed),
-        [
-            "node.ports",
-            "node.nccl-topology",
-            "node.counters",
-            "gpu.nccl",
-            "gpu.dist-inference",
-            "net.rdma",
-            "net.collectives"
-        ]
-    );
+    let lacking = "node.ports node.nccl-topology node.counters gpu.nccl gpu.dist-inference net.rdma net.collectives";
+    assert_eq!(Vec::from_iter(not_passed), Vec::from_iter(lacking.split(' ').chain(OF_LIBRARIES)));
     for (check, metrics) in [
         ("gpu.gemm", &["fp64_64x64x64", "tf32_64x64x64", "e5m2_64x64x64", "int8_64x64x64"][..]),
         ("gpu.memory-bandwidth", &["read", "write", "copy"]),
@@ -73,7 +63,8 @@ fn a_slow_gpu_is_named() {
 #[ignore = "needs the image"]
 fn a_wrong_sm_is_named_with_its_type_and_bit() {
     let report = among_eight(json!({ "wrong_sm": 2 }));
-    assert_eq!(report.blames(), [format!("wrong-answer {}/sm2", gpu(5))]);
+    // Training names the GPU alone.
+    assert_eq!(report.blames(), ["", "/sm2"].map(|sm| format!("wrong-answer {}{sm}", gpu(5))));
     let message = report.message("wrong-answer");
     assert!(message.contains("fp64 GEMM") && message.contains("bit 2."), "{message}");
     let sm = items(&report.json["parts"]).find(|part| part["kind"] == "sm").unwrap();

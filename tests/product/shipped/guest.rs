@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
 
-use super::node::{IMAGE, Node};
+use super::node::{IMAGE, Node, OF_LIBRARIES};
 use crate::outcome::{Report, run, value_of};
 
 const MODULES: &str = "crc32_generic crc32c_generic veth bridge rdma_rxe ib_uverbs rdma_ucm virtio_pci virtio_blk ext4";
@@ -44,7 +44,7 @@ impl Guest {
             done
             modprobe -C /dev/null -d "$KERNEL" -S "$(ls "$KERNEL"/lib/modules)" --show-depends -a $MODULES |
               awk '/^insmod/ && !seen[$2]++ { print $2 }' | while read -r module; do cp $module modules/; basename $module >> modules/order; done
-            find . | cpio --quiet -o -H newc > ../initrd; truncate -s 32M ../disk; mkfs.ext4 -q ../disk"#;
+            find . | cpio --quiet -o -H newc > ../initrd; truncate -s 128M ../disk; mkfs.ext4 -q ../disk"#;
         let mut shell = Command::new("sh");
         shell
             .args(["-ec", build])
@@ -183,12 +183,29 @@ fn after_a_power_cut_the_unit_recovers_the_burn_in_and_starts_no_other() {
 
 #[test]
 #[ignore = "needs the image and QEMU"]
+fn a_clock_in_1970_and_a_tight_memory_limit_give_a_right_verdict() {
+    let script =
+        "date -s @1000; mount -t cgroup2 none /sys/fs/cgroup; cd /sys/fs/cgroup; echo +memory > cgroup.subtree_control
+        mkdir job; echo 160M > job/memory.max; echo $$ > job/cgroup.procs
+        qualify --suite quick --only host.memory-test,host.memory-bandwidth --out /tmp 2>&1 | cat
+        cat /tmp/*/report.json | show REPORT; grep 'oom_kill ' job/memory.events";
+    let console = Guest::new(script).boot("Power down");
+    let report = shown(&console, "REPORT");
+    assert!(report["verdict"] == "pass" && console.contains("oom_kill 0"), "{console}");
+    assert!(report["run"]["started"].as_str().unwrap().starts_with("1970-01-01"));
+}
+
+#[test]
+#[ignore = "needs the image and QEMU"]
 fn eight_gpus_and_eight_nics_are_planned_for_ten_minutes_or_less() {
     let script = format!("PORTS=$(seq 0 7)\n{FABRIC}\nLD_LIBRARY_PATH=/stand-in qualify plan");
     let node = Node::new(8);
     node.install("libnccl.so.2");
     let console = Guest::with(node, &script, "", "").boot("Power down");
-    assert!(!console.contains("will not run") && console.matches("Stand-in GPU").count() == 8, "{console}");
+    let left_out =
+        console.lines().filter(|line| line.contains("will not run")).filter_map(|line| line.split(' ').next());
+    assert_eq!(Vec::from_iter(left_out), OF_LIBRARIES, "{console}");
+    assert_eq!(console.matches("Stand-in GPU").count(), 8, "{console}");
     let time = console.split_once("would take about ").expect(&console).1.split_once('.').unwrap().0;
     println!("The plan comes to {time}.");
     assert!(humantime::parse_duration(time).unwrap().as_secs() <= 600, "{console}");

@@ -41,6 +41,22 @@ fn its_worker_needs_only_glibc_2_17() {
 
 #[test]
 #[ignore = "needs the image"]
+fn it_carries_its_bill_of_materials_and_their_licences_and_no_path_of_its_build() {
+    let node = Node::new(0);
+    node.qualify(&["image", "extract", "tmp"]).exits(0);
+    let bill: serde_json::Value =
+        serde_json::from_slice(&fs::read(node.path("tmp/about/sbom.cdx.json")).unwrap()).unwrap();
+    for name in ["clap", "zstd-sys", "ofi-libfabric-sys", "libfabric1", "glibc"] {
+        assert!(crate::outcome::items(&bill["components"]).any(|component| component["name"] == name), "{name}");
+    }
+    assert!(
+        names_in(&node.path("tmp/about/licences")).len() > 80 && node.path("tmp/about/licences/glibc/COPYING").exists()
+    );
+    run(Command::new("grep").args(["-rlF", env!("CARGO_MANIFEST_DIR"), IMAGE]).arg(node.path("tmp"))).exits(1);
+}
+
+#[test]
+#[ignore = "needs the image"]
 fn a_changed_byte_is_named_before_anything_runs() {
     let (node, good) = (Node::new(0), fs::read(IMAGE).unwrap());
     let manifest = run(&mut qualify(&["image", "list", "--json"])).exits(0).json();
@@ -75,7 +91,7 @@ fn packs_can_be_added_listed_and_extracted() {
     node.qualify(&["image", "add", "site=site", "--out", "bigger"]).exits(2).says("exists");
     node.qualify(&["image", "add", "site=nowhere", "--out", "none"]).exits(2).says("nowhere");
     let bigger = |arguments: &[&str]| run(Command::new(node.path("bigger")).args(arguments).current_dir(node.path("")));
-    bigger(&["image", "verify"]).exits(0).says("6 packs are intact");
+    bigger(&["image", "verify"]).exits(0).says("7 packs are intact");
     bigger(&["image", "list"]).exits(0).says("racks/a.txt").says("cuda/sm_90a.cubin");
     bigger(&["image", "extract", "tmp"]).exits(0);
     assert_eq!(fs::read_to_string(node.path("tmp/site/racks/a.txt")).unwrap(), "rack A");

@@ -12,6 +12,7 @@ mod facts;
 mod faults;
 mod fleet;
 mod guest;
+mod hosts;
 mod image;
 mod instinct;
 mod libraries;

@@ -1,0 +1,23 @@
+//! Writing files so that nothing is lost.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::Path;
+
+/// Refuses a file that exists, and returns when the new one is on the disk.
+pub fn write_new(path: &Path, contents: &[u8]) -> io::Result<()> {
+    let mut file = File::create_new(path)?;
+    file.write_all(contents)?;
+    file.sync_all()
+}
+
+/// Writes a file and its folders. A file that is there already is replaced only once the new one is whole.
+pub fn replace(path: &Path, contents: &[u8]) -> io::Result<()> {
+    if path.symlink_metadata().is_ok_and(|kind| !kind.is_file()) {
+        return fs::write(path, contents);
+    }
+    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    let unfinished = path.with_added_extension(format!("{}.part", std::process::id()));
+    let written = fs::write(&unfinished, contents).and_then(|()| fs::rename(&unfinished, path));
+    written.inspect_err(|_| _ = fs::remove_file(&unfinished))
+}

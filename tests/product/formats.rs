@@ -1,0 +1,31 @@
+//! What a release has stored must open in every later one. The samples in tests/formats are never changed.
+
+use std::fs;
+use std::process::Command;
+
+use crate::outcome::{Outcome, run};
+
+const SAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/formats/1");
+
+#[test]
+fn format_1_opens_whole() {
+    let out = tempfile::tempdir().unwrap();
+    let qualify = |command: &str| -> Outcome {
+        let words = command.split(' ').map(|word| word.replace("OUT", out.path().to_str().unwrap()));
+        run(Command::new(env!("CARGO_BIN_EXE_qualify")).args(words).current_dir(SAMPLES))
+    };
+    qualify("verify report --signers site.pub --challenge sample --profile order.toml")
+        .exits(3)
+        .says("among the signers")
+        .says("sm1");
+    qualify("export report --format csv").exits(0).says("gpu.gemm,metric,bf16_64x64x64");
+    qualify("fleet report --waivers waivers.toml --out OUT").exits(1).says("1 rejected");
+    qualify("profile --from report").exits(0).says("gpus = 2");
+
+    fs::copy(format!("{SAMPLES}/report/journal.jsonl"), out.path().join("journal.jsonl")).unwrap();
+    qualify("status OUT").exits(1).says("wrong-answer");
+    assert_eq!(qualify("inventory --root capture --json").exits(0).json()["gpus"].as_array().unwrap().len(), 8);
+    for profile in ["order.toml", "baseline.toml"] {
+        qualify(&format!("plan --root capture --only host.cpu --profile {profile}")).exits(0).says("host.cpu");
+    }
+}
