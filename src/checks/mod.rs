@@ -86,6 +86,12 @@ pub const MEASURED: &[&Check] = &[
 /// They make up the suite `fabric`, and are in no other.
 pub const ACROSS_NODES: [&str; 3] = [fabric::CHECK.id, collectives::ACROSS_NODES.id, collectives::TRAINING.id];
 
+/// Their rates depend on the library's version and its choice of algorithm, and are timed before the clocks settle.
+pub const OF_LIBRARIES: [&str; 5] = {
+    use libraries::{blas, convolution, inference, render, video};
+    [blas::CHECK.id, convolution::CHECK.id, inference::CHECK.id, video::CHECK.id, render::CHECK.id]
+};
+
 /// What a check does, whether or not it has a stage of its own.
 pub fn about(id: &str) -> Option<&'static str> {
     let unmeasured = [(detect::ID, detect::ABOUT), (health::ID, health::ABOUT)].into_iter().chain(node::all());

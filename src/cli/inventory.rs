@@ -88,7 +88,7 @@ fn print(inventory: &Inventory) {
     let gibibytes = |bytes: Option<u64>| bytes.map_or("unknown".to_owned(), |bytes| format!("{} GiB", bytes >> 30));
     let or_unknown = |text: &Option<String>| text.clone().unwrap_or("unknown".into());
     let names = [&host.vendor, &host.product, &host.serial].into_iter().flatten().map(String::as_str);
-    let counts = format!("{} sockets, {} cores, {} threads", processors.sockets, processors.cores, processors.threads);
+    let counts = processors.counts();
     let mut rows = vec![
         row(["node", &Vec::from_iter([host.name.as_str()].into_iter().chain(names)).join(", ")]),
         row(["platform", inventory.platform.as_deref().unwrap_or("not recognised")]),

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 
+use crate::checks::OF_LIBRARIES;
 use crate::report::{Code, Effect, Finding, NODE, Part, Run, Verdict, whole_part};
 use crate::stats::median;
 
@@ -219,7 +220,7 @@ impl Library {
                 suite: suite.clone(),
                 unit: self.word(&metric.unit),
                 is_paired: metric.peer.is_some(),
-                rejects: is_own && metric.unit.ends_with("/s"),
+                rejects: is_own && metric.unit.ends_with("/s") && !OF_LIBRARIES.contains(&&*check.id),
             };
             let place = self.places.entry(series).or_insert_with_key(|series| {
                 self.series.push(series.clone());

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use super::digest::{Digest, Item, Word, latest};
 use super::nodes::{self, is_named};
+use super::repairs::{changes, culprits, holds, is_replaced};
 use super::{Entry, Fault, Node, Request, Standing, Waiver};
 use crate::report::{Code, Effect, Finding, NODE, Verdict, whole_part};
 use crate::run::Suite;
@@ -24,51 +25,6 @@ fn owner<'f>(digest: &Digest, finding: &'f Finding) -> Owner<'f> {
         ("switch" | "rail" | "path" | "fabric", _) if digest.is_fabric() => Owner::Fabric,
         _ => Owner::Itself,
     }
-}
-
-/// The parts whose replacement may cure a finding: its own, or the GPUs at the ends of a link.
-fn culprits<'d>(digest: &'d Digest, finding: &Finding) -> Vec<&'d Item> {
-    let ends = finding.part.strip_prefix("link:").and_then(|ends| ends.split_once('-'));
-    let nic = finding.part.strip_prefix("host:").and_then(|port| port.split_once('/')?.1.split(':').next());
-    let is_culprit = |item: &&Item| match (item.id.split_once(':'), ends, nic) {
-        (Some(("gpu", place)), Some((a, b)), _) => place == a || place == b,
-        (Some(("nic", place)), _, Some(nic)) => item.name.as_deref().unwrap_or(place) == nic,
-        _ => *item.id == *whole_part(&finding.part),
-    };
-    digest.items.iter().filter(is_culprit).collect()
-}
-
-fn holds(digest: &Digest, item: &Item) -> bool {
-    digest.items.iter().any(|other| other.kind == item.kind && other.is(item) == Some(true))
-}
-
-/// Another part is in its place, and it has not just moved to another.
-fn is_replaced(item: &Item, later: &Digest) -> bool {
-    later.item(&item.id).and_then(|new| new.is(item)) == Some(false) && !holds(later, item)
-}
-
-fn changes(before: &Digest, after: &Digest) -> Vec<String> {
-    let (mut changes, shown) = (Vec::new(), |item: &Item| item.identity().map_or("?".into(), Word::to_string));
-    for new in &after.items {
-        let Some(old) = before.item(&new.id) else {
-            changes.extend((&*new.kind != "dimm").then(|| format!("{} was added", new.id)));
-            continue;
-        };
-        if old.is(new) == Some(false) {
-            let how = if holds(before, new) { "moved here" } else { "replaced" };
-            changes.push(format!("{} {how}: serial {} became {}", new.id, shown(old), shown(new)));
-        }
-        for (name, version) in &new.versions {
-            let was = old.versions.iter().find(|(known, was)| known == name && was != version);
-            changes.extend(was.map(|(_, was)| format!("{} {name}: {was} became {version}", new.id)));
-        }
-    }
-    // DIMMs are seen only by root.
-    let gone = before.items.iter().filter(|old| &*old.kind != "dimm" && after.item(&old.id).is_none());
-    changes.extend(gone.map(|old| format!("{} (serial {}) is gone", old.id, shown(old))));
-    changes.extend((before.run.image != after.run.image).then(|| "another image made the run".into()));
-    changes.extend((before.run.profile != after.run.profile).then(|| "it had another profile".into()));
-    changes
 }
 
 fn fault(digest: &Digest, finding: &Finding, note: Option<String>) -> Fault {

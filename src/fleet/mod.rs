@@ -8,6 +8,7 @@ mod nodes;
 mod oddities;
 mod outliers;
 pub mod output;
+mod repairs;
 mod waivers;
 
 use std::collections::BTreeMap;

@@ -38,6 +38,13 @@ pub struct Processors {
     pub threads: usize,
 }
 
+impl Processors {
+    pub fn counts(&self) -> String {
+        let counts = [(self.sockets, "socket"), (self.cores, "core"), (self.threads, "thread")];
+        counts.map(|(count, unit)| format!("{count} {unit}{}", if count == 1 { "" } else { "s" })).join(", ")
+    }
+}
+
 /// Counters since boot.
 #[derive(Clone, Copy, Debug)]
 pub struct Activity {

@@ -17,7 +17,7 @@ fn gibibytes(bytes: u64) -> String {
 
 fn node(Site { inventory, profile, .. }: &Site) -> Part {
     let (host, processors) = (&inventory.host, &inventory.processors);
-    let counts = format!("{} sockets, {} cores, {} threads", processors.sockets, processors.cores, processors.threads);
+    let counts = processors.counts();
     let mut details = details([
         ("platform", profile.platform.clone()),
         ("processor", processors.name.as_ref().map(|name| format!("{name} ({counts})"))),

@@ -1,15 +1,16 @@
 """Times PyTorch's calls of cuBLASLt and cuDNN as `qualify bench blas` and `bench convolution` time theirs.
 
-python libraries.py    prints each metric's name and its TFLOP/s
+python libraries.py [SECONDS]    prints each metric's name and its TFLOP/s
 """
 
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
 
 import torch
 
-SIDE, SECONDS = 8192, 1.0
+SIDE, SECONDS = 8192, float(sys.argv[1]) if len(sys.argv) > 1 else 1.0
 BATCH, CHANNELS, IMAGE = 32, 256, 56
 
 

@@ -36,6 +36,9 @@ enum Task {
     Test {
         /// Run only the tests whose names hold this
         filter: Option<String>,
+        /// Also lint, while the tests run
+        #[arg(long)]
+        lint: bool,
     },
 }
 
@@ -94,6 +97,6 @@ fn main() -> Result<()> {
         Task::Image { with } => image::build(&toolchain::fetch()?, with.as_slice()).map(drop),
         Task::Lint => lint(),
         Task::Kernels { check } => kernels::build(&toolchain::fetch()?, check),
-        Task::Test { filter } => test::run_all(filter.as_deref()),
+        Task::Test { filter, lint } => test::run_all(filter.as_deref(), lint),
     }
 }

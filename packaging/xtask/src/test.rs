@@ -5,10 +5,11 @@
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::thread::JoinHandle;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
-use crate::{cargo, guest, image, kernels, plugin, run, target_dir, toolchain};
+use crate::{cargo, guest, image, plugin, run, target_dir, toolchain};
 
 fn works(program: &str, arguments: &[&str]) -> bool {
     Command::new(program)
@@ -100,7 +101,21 @@ fn launchers() -> Result<()> {
     Ok(())
 }
 
-pub fn run_all(filter: Option<&str>) -> Result<()> {
+/// Runs another task on the CPU time that building and testing leave idle, so that it slows no test.
+fn in_idle_time(task: &'static [&str]) -> JoinHandle<Result<()>> {
+    std::thread::spawn(move || {
+        run(Command::new("nice").args(["-n", "19"]).arg(std::env::current_exe()?).args(task))
+            .with_context(|| format!("`cargo xtask {}` failed", task.join(" ")))
+    })
+}
+
+pub fn run_all(filter: Option<&str>, lint: bool) -> Result<()> {
+    let mut beside = Vec::new();
+    let tested = build_and_test(filter, lint, &mut beside);
+    beside.into_iter().map(|task| task.join().expect("a task does not panic")).fold(tested, Result::and)
+}
+
+fn build_and_test(filter: Option<&str>, lint: bool, beside: &mut Vec<JoinHandle<Result<()>>>) -> Result<()> {
     // Installing mostly waits, so it goes on beside the build.
     let others = std::thread::spawn(|| {
         [
@@ -116,15 +131,16 @@ pub fn run_all(filter: Option<&str>) -> Result<()> {
     });
     let toolchain = toolchain::fetch();
     if let Ok(toolchain) = &toolchain {
-        if filter.is_none() {
-            kernels::build(toolchain, true)?;
-        }
         toolchain::fetch_for_hip()?;
         toolchain::fetch_tools()?;
+        beside.extend(filter.is_none().then(|| in_idle_time(&["kernels", "--check"])));
         image::build(toolchain, &[])?;
         plugin::test(toolchain, filter)?;
         run(cargo().args(["build", "--locked", "--release", "--package", "stand-in"]))?;
     }
+    // Before the lints, which would keep this waiting for the lock on target/.
+    run(cargo().args(["test", "--locked", "--no-run", "--package", "qualify"]))?;
+    beside.extend(lint.then(|| in_idle_time(&["lint"])));
     let tests = || {
         let mut tests = cargo();
         tests.args(["test", "--locked", "--no-fail-fast", "--package", "qualify", "--", "--include-ignored"]);

@@ -62,6 +62,16 @@ fn every_slow_part_and_a_slow_batch_are_found_and_no_healthy_part() {
 
 #[test]
 #[ignore = "needs the image"]
+fn a_slow_library_is_remarked_on_and_rejects_no_gpu() {
+    let mut delivery = Delivery::new();
+    let through_blas = |node: &str| Draft::of(node).set("/checks/0/id", "gpu.blas");
+    (0..6).for_each(|node| _ = delivery.add(through_blas(&name(node))));
+    delivery.add(through_blas("slow").set("/checks/0/metrics/2/value", 0.8 * SPEEDS[0].3));
+    Decision::of(&delivery, &delivery.fleet(&[]).exits(0)).has("slow", "accepted", "20.0% slower");
+}
+
+#[test]
+#[ignore = "needs the image"]
 fn one_slow_metric_stands_after_a_rerun_and_unlike_parts_are_not_compared() {
     let mut delivery = Delivery::new();
     (0..6).for_each(|node| _ = delivery.add(Draft::of(&name(node))));
