@@ -10,6 +10,8 @@ use crate::escape;
 
 const GAP: &str = "N/A";
 const MOST_LETTERS_IN_A_CELL: usize = 32_767;
+/// At the usual level of 6, compressing takes longer than all the rest of a diagnosis.
+const COMPRESSION_LEVEL: u8 = 2;
 
 #[derive(Clone)]
 pub enum Cell {
@@ -115,7 +117,8 @@ impl Table {
         }
         for (row, cells) in self.rows.iter().enumerate() {
             for (column, cell) in cells.iter().enumerate() {
-                let [plain, percent] = &formats[usize::from(self.marked.contains(&(row, column)))];
+                let is_marked = self.marked.contains(&(row, column));
+                let [plain, percent] = &formats[usize::from(is_marked)];
                 let (row, column) = (row as u32 + u32::from(with_header), column.try_into().unwrap_or(u16::MAX));
                 match cell {
                     Cell::Gap => continue,
@@ -123,6 +126,8 @@ impl Table {
                         sheet.write_string(row, column, String::from_iter(text.chars().take(MOST_LETTERS_IN_A_CELL)))
                     }
                     Cell::Flag(flag) => sheet.write_boolean(row, column, *flag),
+                    // Nearly all cells are these, and a format is hashed each time that it is given.
+                    Cell::Number(value) if !is_marked => sheet.write_number(row, column, *value),
                     Cell::Number(value) => sheet.write_number_with_format(row, column, *value, plain),
                     Cell::Share(share) => sheet.write_number_with_format(row, column, *share, percent),
                 }?;
@@ -145,6 +150,7 @@ pub fn html_sections(tables: &[Table]) -> String {
 /// A sheet for each table, with or without its header.
 pub fn workbook(sheets: [(&Table, bool); 2]) -> Result<Vec<u8>, String> {
     let mut workbook = Workbook::new();
+    workbook.set_zip_compression_level(COMPRESSION_LEVEL);
     let filled = sheets.into_iter().try_for_each(|(table, with_header)| table.add_sheet(&mut workbook, with_header));
     let saved = filled.and_then(|()| workbook.save_to_buffer());
     saved.map_err(|cause| format!("no spreadsheet can be made ({cause}); choose another --output-file-format"))
