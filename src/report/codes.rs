@@ -56,7 +56,7 @@ codes! {
     HostMemoryError "host-memory-error" Fail "Host memory gave back other data than was written."
         "Find the DIMM in the BMC's log or with the vendor's memory test, and have it replaced.";
     Slow "slow" Fail "A speed is under its floor, or too far under that of like parts in the node."
-        "Check this GPU's cooling, power and PCIe link in this report. If they are sound, return it.";
+        "Check this GPU's cooling, power and PCIe link in this report. If only its copies to or from the host are slow, rule out other load on the host. If all is sound, return it.";
     FleetSlow "fleet-slow" Fail "A speed is too far under that of like parts in other nodes."
         "Check this part's cooling, power and PCIe link in its report. If they are sound, return it.";
     AllSlow "all-slow" Fail "All like parts of the node miss a floor."
