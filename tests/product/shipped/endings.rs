@@ -57,9 +57,7 @@ fn after_sigkill_at_any_moment_recover_gives_a_report_that_verifies() {
         let running = node.start(&["--suite", "quick", "--duration", "10m"]);
         node.wait_for_journal("\"start\"");
         std::thread::sleep(Duration::from_millis(milliseconds));
-        running.signal(Signal::KILL);
-        running.wait();
-        wait_until("the workers have followed", || node.processes().is_empty());
+        node.kill(running);
         node.qualify(&["status", "out"]).exits(3).says("died");
         let report = node.qualify(&["recover", "out"]).exits(3).report();
         assert_eq!(report.blames(), ["run-died node"]);
@@ -79,9 +77,8 @@ fn a_recovered_report_keeps_earlier_failures_and_names_the_phase() {
     }
     let running = node.start(&["--suite", "burn-in", "--only", "gpu.memory-test,gpu.burn", "--key", "key"]);
     node.wait_for_stage("power pulses 1/");
-    running.signal(Signal::KILL);
-    running.wait();
-    let journal = node.path("out").join(&names_in(&node.path("out"))[0]).join("journal.jsonl");
+    node.kill(running);
+    let journal = node.journals().remove(0);
 
     node.qualify(&["recover", "out", "--key", "other"]).exits(2).says("not by this key");
     let report: Report = node.qualify(&["recover", "out", "--key", "key"]).exits(1).report();

@@ -169,11 +169,22 @@ impl Node {
         running
     }
 
+    pub fn journals(&self) -> Vec<PathBuf> {
+        let runs = names_in(&self.path("out")).into_iter().filter(|name| !name.starts_with('.'));
+        runs.map(|name| self.path("out").join(name).join("journal.jsonl")).collect()
+    }
+
     pub fn has_journalled(&self, words: &str) -> bool {
-        let has_words = |name: &String| {
-            fs::read_to_string(self.path("out").join(name).join("journal.jsonl")).is_ok_and(|text| text.contains(words))
-        };
-        names_in(&self.path("out")).iter().filter(|name| !name.starts_with('.')).any(has_words)
+        self.journals().iter().any(|path| fs::read_to_string(path).is_ok_and(|text| text.contains(words)))
+    }
+
+    /// Kills the supervisor alone, and waits for its workers to follow.
+    pub fn kill(&self, running: Running) {
+        running.signal(rustix::process::Signal::KILL);
+        running.wait();
+        // A worker in the middle of `exec` shows no environment, and still shares the lock on the journal.
+        let is_free = |path: &PathBuf| fs::File::open(path).unwrap().try_lock_shared().is_ok();
+        wait_until("the workers have followed", || self.journals().iter().all(is_free) && self.processes().is_empty());
     }
 
     pub fn wait_for_journal(&self, words: &str) {
