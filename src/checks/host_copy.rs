@@ -147,11 +147,14 @@ fn measure(settings: &Settings, context: &Context) -> Result<()> {
         }
         // An idle link has dropped to its lowest speed.
         lanes.copy(&[Direction::ToGpu, Direction::ToHost], false)?;
-        let mut rates = Vec::new();
-        for (name, directions, by_kernel) in copies() {
-            let sample = |_| lanes.copy(directions, by_kernel);
-            rates.push((name, Rate::median_of((0..samples(settings)).map(sample).collect::<Result<_>>()?)));
+        // The measurements take turns, so that a moment of other load on the host spoils no median.
+        let mut taken = vec![Vec::new(); copies().count()];
+        for _ in 0..samples(settings) {
+            for ((_, directions, by_kernel), taken) in copies().zip(&mut taken) {
+                taken.push(lanes.copy(directions, by_kernel)?);
+            }
         }
+        let rates = copies().zip(taken).map(|((name, ..), taken)| (name, Rate::median_of(taken))).collect();
         context.report(&Reading { rates, integrity: lanes.sweeper.tally.integrity()? })?;
     }
     // Freeing page-locked memory would disturb the last GPU's turn.
