@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use super::Context;
 use crate::gpu::abi::Fault;
+use crate::gpu::choice::{choose, fastest};
 use crate::gpu::cuda::Cuda;
 use crate::gpu::gemm::{DataType, Family, Gemm, Operands, Problem};
-use crate::gpu::timing::choose_fastest;
 use crate::gpu::timing::{Load, Rate, burst, sustain};
 use crate::gpu::{Cause, Device, Error, Result};
 use crate::libraries::blas::Blas;
@@ -91,7 +91,7 @@ fn compete(builds: &[Build], job: &Job, problem: Problem, library: Option<&Blas>
     let mut theirs =
         library.zip(operands.as_ref()).map(|(library, operands)| library.product(operands)).transpose()?.flatten();
     if let Some(product) = &mut theirs {
-        choose_fastest(device, product, TRIAL_SHARE * job.seconds)?;
+        choose(device, product, TRIAL_SHARE * job.seconds, fastest)?;
     }
 
     let work = problem.shape.teraflop();

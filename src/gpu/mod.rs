@@ -4,6 +4,7 @@
 pub mod abi;
 pub mod amdgpu;
 pub mod audit;
+pub mod choice;
 pub mod cuda;
 mod device;
 pub mod gemm;

@@ -121,26 +121,6 @@ pub fn sustain(device: &dyn Device, load: &mut dyn Load, seconds: f64) -> Result
     Ok(Timing { batches })
 }
 
-/// A load that a library can do in several ways.
-pub trait Choice: Load {
-    fn candidates(&self) -> usize;
-    fn choose(&mut self, candidate: usize);
-}
-
-/// Tries each candidate twice, for `seconds` each time.
-pub fn choose_fastest(device: &dyn Device, load: &mut dyn Choice, seconds: f64) -> Result<()> {
-    // Warm first, or the first candidate would be timed on a GPU that its power limit has not slowed yet.
-    sustain(device, load, 4.0 * seconds)?;
-    // Up and then down the list, so that a drift of the clock favours no candidate.
-    let mut rates = vec![0.0; load.candidates()];
-    for candidate in (0..rates.len()).chain((0..rates.len()).rev()) {
-        load.choose(candidate);
-        rates[candidate] += sustain(device, load, seconds)?.sustained(1.0).value;
-    }
-    load.choose((0..rates.len()).max_by(|&a, &b| rates[a].total_cmp(&rates[b])).unwrap_or(0));
-    Ok(())
-}
-
 /// One launch, finished and collected. Returns its seconds.
 pub fn once(device: &dyn Device, load: &mut dyn Load) -> Result<f64> {
     Ok(Queued::new(device, load, 0, 1)?.finish(load)?.seconds)

@@ -4,8 +4,9 @@
 use libloading::Library;
 
 use super::{call, failed, status};
+use crate::gpu::choice::Choice;
 use crate::gpu::gemm::{DataType, Operands};
-use crate::gpu::timing::{Choice, Load};
+use crate::gpu::timing::Load;
 use crate::gpu::{Buffer, Device, Place, Result};
 
 type Handle = usize;

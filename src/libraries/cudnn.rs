@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{call, failed, status};
 use crate::gpu::abi::{ConvolutionArgs, FillArgs, Ledger, random};
-use crate::gpu::timing::{Choice, Load};
+use crate::gpu::choice::Choice;
+use crate::gpu::timing::Load;
 use crate::gpu::{Buffer, Device, Place, Result};
 
 type Handle = usize;

@@ -7,8 +7,9 @@ use crate::checks::answers::describe_accuracy;
 use crate::checks::team::{Crewing, Uses};
 use crate::checks::{Check, Context, Needs, Settings};
 use crate::gpu::Result;
+use crate::gpu::choice::{choose, first_unless_beaten};
 use crate::gpu::gemm::{DataType, Inputs, Operands, Problem, Shape};
-use crate::gpu::timing::{choose_fastest, sustain};
+use crate::gpu::timing::sustain;
 use crate::libraries::blas::Blas;
 use crate::profile::Package;
 
@@ -72,7 +73,7 @@ fn measure(settings: &Settings, context: &Context) -> Result<()> {
             lacking.push(problem.name());
             continue;
         };
-        choose_fastest(device, &mut product, TRIAL_SHARE * work.seconds)?;
+        choose(device, &mut product, TRIAL_SHARE * work.seconds, first_unless_beaten)?;
         operands.poison()?;
         let rate = sustain(device, &mut product, work.seconds)?.sustained(problem.shape.teraflop());
         let accuracy = operands.verify(1)?;

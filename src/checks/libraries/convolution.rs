@@ -7,7 +7,8 @@ use super::{CREWING, Role, form, judge, report_rate, work};
 use crate::checks::team::{Crewing, Uses};
 use crate::checks::{Check, Context, Needs, Settings};
 use crate::gpu::Result;
-use crate::gpu::timing::{choose_fastest, sustain};
+use crate::gpu::choice::{choose, fastest};
+use crate::gpu::timing::sustain;
 use crate::libraries::cudnn::{Case, Cudnn, Element, Pass, Shape};
 use crate::profile::Package;
 
@@ -73,7 +74,7 @@ fn measure(settings: &Settings, context: &Context) -> Result<()> {
     let cudnn = Cudnn::open(device, library)?;
     work.cases().try_for_each(|case| {
         let mut convolution = cudnn.convolution(case, settings.seed)?;
-        choose_fastest(device, &mut convolution, TRIAL_SHARE * work.seconds)?;
+        choose(device, &mut convolution, TRIAL_SHARE * work.seconds, fastest)?;
         convolution.poison()?;
         let rate = sustain(device, &mut convolution, work.seconds)?.sustained(case.shape.teraflop());
         report_rate(context, case.name(), rate, "TFLOP/s", convolution.verify()?)
