@@ -1,7 +1,6 @@
 //! Holds a GPU's thermal resistance against that of the GPUs like it, in its node or in a fleet.
 
-use crate::model::{Code, Finding, Metric, PartId, THERMAL_RESISTANCE};
-use crate::report::Part;
+use crate::model::{Code, Finding, Metric, Part, PartId, THERMAL_RESISTANCE};
 use crate::stats::median;
 
 /// A GPU stands out with more than this times the usual resistance. The figure is an estimate: it leaves room for the

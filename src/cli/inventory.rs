@@ -73,6 +73,7 @@ fn card_row(card: &Card, inventory: &Inventory) -> Vec<String> {
     ];
     vec![
         card.title(),
+        text(&card.location),
         card.pci.filter(|pci| pci.to_string() != card.name).map(String::from).unwrap_or_default(),
         text(&card.id),
         text(&card.model),
@@ -125,7 +126,19 @@ fn print(inventory: &Inventory) {
     ]));
     print_line(&table(&rows, &[]));
 
-    let head = row(["part", "address", "id", "model", "serial or UUID", "firmware", "NUMA", "PCIe path", "switch", ""]);
+    let head = row([
+        "part",
+        "location",
+        "address",
+        "id",
+        "model",
+        "serial or UUID",
+        "firmware",
+        "NUMA",
+        "PCIe path",
+        "switch",
+        "",
+    ]);
     let cards = inventory.cards().chain(&inventory.nvswitch_bridges);
     let rows: Vec<_> = [head].into_iter().chain(cards.map(|card| card_row(card, inventory))).collect();
     print_line(&format!(

@@ -44,7 +44,7 @@ pub fn run(options: &Options) -> Result<Exit, Failure> {
     print_line(&format!("Platform: {}", preview.node.profile.platform.as_deref().unwrap_or("none")));
     for gpu in preview.node.gpus() {
         let name = gpu.identity().map_or("(not described by the driver)", |identity| &identity.name);
-        print_line(&format!("{}  {name}", gpu.part()));
+        print_line(&format!("{}  {name}", gpu.part().name_among(&preview.parts)));
     }
     print_roles(&preview.node.inventory);
 
@@ -71,7 +71,7 @@ pub fn run(options: &Options) -> Result<Exit, Failure> {
         print_line(&format!("Departure from the suite: {departure}."));
     }
     for found in &preview.findings {
-        print_line(&finding(found, &found.part));
+        print_line(&finding(found, &found.part.name_among(&preview.parts)));
     }
     Ok(Exit::of_findings(&preview.findings))
 }

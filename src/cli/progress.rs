@@ -59,8 +59,8 @@ pub fn show(events: &Receiver<Progress>) {
                 }
                 stage.bar.set_prefix(name);
             }
-            Ok(Progress::Found(finding)) => {
-                line(format!("{} {}: {}", serde_name(finding.effect).to_uppercase(), finding.part, finding.message))
+            Ok(Progress::Found { finding, part }) => {
+                line(format!("{} {part}: {}", serde_name(finding.effect).to_uppercase(), finding.message))
             }
             Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => break,

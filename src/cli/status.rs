@@ -61,7 +61,7 @@ fn latest_sensors(report: &Report) -> Vec<Vec<String>> {
         .map(|gpu| {
             row([
                 "",
-                gpu,
+                &gpu.name_among(&report.parts),
                 &latest(gpu, "power_watts", "W"),
                 &latest(gpu, "celsius", "°C"),
                 &latest(gpu, "sm_mhz", "MHz"),

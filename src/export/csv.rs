@@ -6,7 +6,7 @@ use crate::escape;
 use crate::model::{NODE, PartId, serde_name};
 use crate::report::Report;
 
-pub const HEADER: &str = "node,run,suite,check,kind,name,status,part,serial,peer,value,unit,message";
+pub const HEADER: &str = "node,run,suite,check,kind,name,status,part,serial,peer,value,unit,message,location";
 
 /// The columns that differ between the rows of one report. Those that a row lacks are empty.
 #[derive(Default)]
@@ -36,7 +36,9 @@ pub fn rows(report: &Report) -> String {
         let peer = row.peer.map_or("", PartId::as_str);
         let labels = [&run.node, &run.id, &run.suite, row.check, row.kind, row.name, row.status, part, serial, peer];
         let value = row.value.map(|value| value.to_string()).unwrap_or_default();
-        let _ = write!(text, "{},{value},{},{}\r\n", labels.map(field).join(","), field(row.unit), field(row.message));
+        let location = row.part.and_then(|part| report.location_of(part)).unwrap_or_default();
+        let texts = [row.unit, row.message, &location];
+        let _ = write!(text, "{},{value},{}\r\n", labels.map(field).join(","), texts.map(field).join(","));
     };
     add(Row {
         kind: "run",

@@ -4,7 +4,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use serde_json::{Value, json};
 
-use crate::model::{Effect, Finding, Metric};
+use crate::model::{Effect, Finding, Metric, Part};
 use crate::report::{CheckResult, Report, Status, Verdict};
 
 /// Drops an object's null fields, which OCP's schema does not allow.
@@ -15,12 +15,21 @@ fn without_nulls(mut object: Value) -> Value {
     object
 }
 
+/// The label of the part's slot, and its PCI address.
+fn location(part: &Part) -> Option<String> {
+    match (&part.location, &part.pci) {
+        (Some(label), Some(pci)) => Some(format!("{label} ({pci})")),
+        (label, pci) => label.as_ref().or(pci.as_ref()).cloned(),
+    }
+}
+
 fn start(report: &Report) -> Value {
     let run = &report.run;
     let hardware = report.parts.iter().map(|part| {
         without_nulls(json!({
             "hardwareInfoId": part.id, "name": part.model.as_deref().unwrap_or(&part.id), "partType": part.kind,
-            "serialNumber": part.serial, "location": part.pci, "version": part.details.get("firmware"),
+            "serialNumber": part.serial, "partNumber": part.part_number,
+            "location": location(part), "version": part.details.get("firmware"),
         }))
     });
     let software = report.inventory.host.versions.iter();
@@ -46,8 +55,9 @@ fn measurement(metric: &Metric) -> Value {
     }))})
 }
 
-fn finding(finding: &Finding) -> Value {
-    let Finding { code, part, message, action, .. } = finding;
+fn finding(finding: &Finding, report: &Report) -> Value {
+    let Finding { code, part: id, message, action, .. } = finding;
+    let part = id.name_among(&report.parts);
     let log = |severity| json!({ "log": { "severity": severity, "message": format!("{code} {part}: {message}") } });
     match finding.effect {
         Effect::Info => log("INFO"),
@@ -56,12 +66,12 @@ fn finding(finding: &Finding) -> Value {
             json!({ "error": { "symptom": code, "message": format!("{part}: {message} {action}") } })
         }
         Effect::Fail => json!({ "diagnosis": {
-            "verdict": code, "type": "FAIL", "message": format!("{message} {action}"), "hardwareInfoId": part,
+            "verdict": code, "type": "FAIL", "message": format!("{message} {action}"), "hardwareInfoId": id,
         }}),
     }
 }
 
-fn step(check: &CheckResult) -> Vec<Value> {
+fn step(check: &CheckResult, report: &Report) -> Vec<Value> {
     let status = match check.status {
         Status::NotApplicable => "SKIP",
         Status::Incomplete => "ERROR",
@@ -69,7 +79,7 @@ fn step(check: &CheckResult) -> Vec<Value> {
     };
     let mut artifacts = vec![json!({ "testStepStart": { "name": check.id } })];
     artifacts.extend(check.metrics.iter().map(measurement));
-    artifacts.extend(check.findings.iter().map(finding));
+    artifacts.extend(check.findings.iter().map(|found| finding(found, report)));
     if matches!(check.status, Status::Pass | Status::Warn) {
         artifacts.push(json!({ "diagnosis": { "verdict": format!("{}-pass", check.id), "type": "PASS" } }));
     }
@@ -96,7 +106,7 @@ pub fn stream(report: &Report) -> String {
     for check in &report.checks {
         let stage = report.stages.iter().find(|stage| stage.name == check.id);
         seconds = seconds.max(stage.map_or(0.0, |stage| stage.start_seconds));
-        for mut artifact in step(check) {
+        for mut artifact in step(check, report) {
             artifact["testStepId"] = check.id.as_str().into();
             emit(seconds, "testStepArtifact", artifact);
         }

@@ -69,6 +69,7 @@ impl Gauges {
                     ("metric", &metric.name),
                     ("unit", &metric.unit),
                     ("part", &metric.part),
+                    ("location", &report.location_of(&metric.part).unwrap_or_default()),
                     ("serial", report.serial_of(&metric.part).unwrap_or_default()),
                     ("peer", metric.peer.as_deref().unwrap_or_default()),
                 ];
@@ -80,9 +81,16 @@ impl Gauges {
             }
             for ((code, part, effect), count) in counts {
                 let effect = serde_name(effect);
+                let location = report.location_of(part).unwrap_or_default();
                 self.findings.add(
                     run,
-                    &[("check", &check.id), ("code", code), ("part", part), ("effect", &effect)],
+                    &[
+                        ("check", &check.id),
+                        ("code", code),
+                        ("part", part),
+                        ("location", &location),
+                        ("effect", &effect),
+                    ],
                     count,
                 );
             }

@@ -79,6 +79,20 @@ pub struct Card {
     pub id: Option<String>,
     pub model: Option<String>,
     pub serial: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub part_number: Option<String>,
+    /// The label of its socket or slot, from the best of the sources that there are.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub location: Option<String>,
+    /// The firmware's name for its slot.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub slot_label: Option<String>,
+    /// A GPU's place on its baseboard, as its driver gives it. Off a baseboard it means nothing.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub module_id: Option<u32>,
+    /// A GPU's index in `nvidia-smi`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub index: Option<u32>,
     pub uuid: Option<String>,
     pub firmware: Option<String>,
     pub driver: Option<String>,
@@ -185,6 +199,8 @@ impl Root {
             firmware: from_proc_or_sysfs("Video BIOS", "vbios_version"),
             uuid: from_proc_or_sysfs("GPU UUID", "unique_id"),
             serial: self.text(format!("{folder}/serial_number")),
+            part_number: self.text(format!("{folder}/product_number")),
+            module_id: self.number(format!("{folder}/xgmi_physical_id")),
             bytes: self.number(format!("{folder}/mem_info_vram_total")),
             ..Card::on_bus(Kind::Gpu, device)
         }

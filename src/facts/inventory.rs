@@ -1,9 +1,11 @@
 //! All that the node is made of, at one moment.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use super::host::{Host, Processors};
-use super::memory::{Dimm, NumaNode};
+use super::memory::{Dimm, NumaNode, dimms};
 use super::pci::own_bridges;
 use super::settings::Settings;
 use super::{Card, Kind, PciDevice, Port, Role, Root};
@@ -18,6 +20,12 @@ pub struct DriverFacts {
     pub pci: PciAddress,
     pub model: String,
     pub serial: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub part_number: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub module_id: Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub index: Option<u32>,
     pub uuid: String,
     pub firmware: Option<String>,
     pub bytes: u64,
@@ -52,6 +60,13 @@ pub struct Inventory {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub nvswitch_bridges: Vec<Card>,
     pub drives: Vec<Card>,
+    /// The labels of the slots that have no card, by the address that the card would have.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    #[cfg_attr(test, schemars(with = "BTreeMap<String, String>"))]
+    pub empty_slots: BTreeMap<PciAddress, String>,
+    /// The labels of the baseboard's sockets that have no GPU.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub empty_sockets: Vec<String>,
     pub settings: Settings,
     /// Every function on the PCI bus. `None` if the bus could not be read.
     pub pci_devices: Option<Vec<PciDevice>>,
@@ -60,6 +75,7 @@ pub struct Inventory {
 impl Inventory {
     pub fn read(root: &Root) -> Self {
         let (host, processors) = root.host();
+        let smbios = root.smbios_table();
         let pci_devices = root.pci_devices();
         let mut cards = root.cards(pci_devices.as_deref().unwrap_or_default());
         root.add_kfd_gpus(&mut cards);
@@ -69,7 +85,7 @@ impl Inventory {
             host,
             processors,
             numa_nodes: root.numa_nodes(),
-            dimms: root.dimms(),
+            dimms: Some(dimms(&smbios)).filter(|dimms| !dimms.is_empty()),
             gpus: of_kind(Kind::Gpu),
             nvswitches: of_kind(Kind::Nvswitch),
             nics: of_kind(Kind::Nic),
@@ -79,6 +95,7 @@ impl Inventory {
             ..Self::default()
         };
 
+        root.add_slots(&smbios, &mut inventory);
         inventory.settings = root.settings(&Vec::from_iter(inventory.peers()), inventory.host.versions.get("kernel"));
         let ports: Vec<PciAddress> = inventory.switch_ports_of_peers().map(|port| port.pci).collect();
         for port in inventory.pci_devices.iter_mut().flatten().filter(|device| ports.contains(&device.pci)) {
@@ -94,6 +111,9 @@ impl Inventory {
                 gpu.model = Some(facts.model);
                 gpu.uuid = Some(facts.uuid);
                 gpu.serial = facts.serial;
+                gpu.part_number = facts.part_number;
+                gpu.module_id = facts.module_id;
+                gpu.index = facts.index;
                 gpu.firmware = facts.firmware;
                 gpu.bytes = Some(facts.bytes);
                 gpu.peer_links = facts.peer_links;
@@ -116,6 +136,10 @@ impl Inventory {
 
     pub fn cards(&self) -> impl Iterator<Item = &Card> {
         Kind::ALL.into_iter().flat_map(|kind| self.of_kind(kind))
+    }
+
+    pub fn cards_mut(&mut self) -> impl Iterator<Item = &mut Card> {
+        [&mut self.gpus, &mut self.nvswitches, &mut self.nics, &mut self.drives].into_iter().flatten()
     }
 
     /// The cards that jobs depend on: all but the NICs without RDMA, such as the one for management.

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::root::numbered;
+use super::smbios::{Structure, structures};
 use super::{CpuList, Root};
 use crate::model::PartId;
 
@@ -20,7 +21,11 @@ pub struct NumaNode {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Dimm {
+    /// The bank and the slot.
     pub locator: String,
+    /// The slot's label on the board. It has the bank before it if several slots have that label.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub location: Option<String>,
     pub bytes: u64,
     /// The speed that the DIMM is configured for, in MT/s.
     pub megatransfers: Option<u32>,
@@ -35,13 +40,10 @@ impl Dimm {
     }
 }
 
-/// Decodes an SMBIOS structure of type 17 and the strings that follow it. Returns `None` for an empty slot.
-fn dimm(fields: &[u8], strings: &[u8]) -> Option<Dimm> {
-    let word = |at: usize| Some(u32::from(u16::from_le_bytes(*fields.get(at..)?.first_chunk()?)));
-    let text = |at: usize| {
-        let bytes = strings.split(|&byte| byte == 0).nth(usize::from(*fields.get(at)?).checked_sub(1)?)?;
-        Some(String::from_utf8_lossy(bytes).trim().to_owned()).filter(|text| !text.is_empty())
-    };
+/// Decodes an SMBIOS structure of type 17. Returns `None` for an empty slot.
+fn dimm(structure: &Structure) -> Option<Dimm> {
+    let word = |at| structure.word(at);
+    let text = |at| structure.text(at);
     // The top bit of the size says kilobytes, and its largest value says that there is a longer field.
     let bytes = match word(0x0c)? {
         0 | 0xffff => return None,
@@ -53,6 +55,7 @@ fn dimm(fields: &[u8], strings: &[u8]) -> Option<Dimm> {
     let locator = [text(0x11), text(0x10)].into_iter().flatten().filter(|name| name != "Not Specified");
     Some(Dimm {
         locator: locator.collect::<Vec<_>>().join(" "),
+        location: text(0x10).filter(|label| label != "Not Specified"),
         bytes,
         megatransfers: word(0x20).filter(|speed| ![0, 0xffff].contains(speed)),
         maker: text(0x17),
@@ -61,30 +64,21 @@ fn dimm(fields: &[u8], strings: &[u8]) -> Option<Dimm> {
     })
 }
 
-fn dimms(mut table: &[u8]) -> Vec<Dimm> {
-    let mut dimms = Vec::new();
-    while let [kind, length @ 4..=255, ..] = *table
-        && let Some((fields, rest)) = table.split_at_checked(length.into())
-        && let Some(end) = rest.windows(2).position(|pair| pair == [0, 0])
-    {
-        // Firmware flash is listed as a memory device too.
-        if kind == MEMORY_DEVICE
-            && let Some(dimm) = dimm(fields, &rest[..end])
-            && dimm.bytes >= 1 << 28
-        {
-            dimms.push(dimm);
+/// The DIMMs that are fitted.
+pub(super) fn dimms(table: &[u8]) -> Vec<Dimm> {
+    let devices = structures(table, MEMORY_DEVICE);
+    // Firmware flash is listed as a memory device too.
+    let mut dimms = Vec::from_iter(devices.iter().filter_map(dimm).filter(|dimm| dimm.bytes >= 1 << 28));
+    let labels = Vec::from_iter(devices.iter().map(|device| device.text(0x10)));
+    for dimm in &mut dimms {
+        if labels.iter().filter(|label| **label == dimm.location).count() > 1 {
+            dimm.location = Some(dimm.locator.clone()).filter(|locator| dimm.location.as_ref() != Some(locator));
         }
-        table = &rest[end + 2..];
     }
     dimms
 }
 
 impl Root {
-    /// Returns `None` if SMBIOS cannot be read, which takes root.
-    pub(super) fn dimms(&self) -> Option<Vec<Dimm>> {
-        Some(dimms(&self.bytes("sys/firmware/dmi/tables/DMI")?)).filter(|dimms| !dimms.is_empty())
-    }
-
     /// The host's nodes, without those in which a coherent GPU shows its own memory.
     pub fn numa_nodes(&self) -> Vec<NumaNode> {
         let of_gpu =

@@ -19,6 +19,9 @@ mod pci;
 mod plausible;
 mod root;
 mod settings;
+mod slots;
+mod smbios;
+mod vpd;
 #[cfg(test)]
 mod wild_number_tests;
 
@@ -37,3 +40,11 @@ pub use nics::{Port, Role};
 pub use pci::{BusGpu, PciDevice, Vendor};
 pub use root::Root;
 pub use settings::{NETWORK_PREFIXES, NcclFile, Variable};
+
+/// The text in a field of firmware or of an EEPROM, without its padding. `None` if the field is blank or erased.
+fn label(bytes: &[u8]) -> Option<String> {
+    let text = String::from_utf8_lossy(bytes);
+    let is_padding =
+        |letter: char| letter.is_whitespace() || letter.is_control() || letter == char::REPLACEMENT_CHARACTER;
+    Some(text.trim_matches(is_padding).to_owned()).filter(|text| !text.is_empty())
+}

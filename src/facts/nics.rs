@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::pci::DEVICES;
 use super::root::numbered;
-use super::{Card, Kind, PciDevice, Root, plausible};
+use super::{Card, Kind, PciDevice, Root, plausible, vpd};
 use crate::model::PartId;
 
 const RDMA_DEVICES: &str = "sys/class/infiniband";
@@ -181,6 +181,9 @@ impl Root {
             || ROCE_IDS.iter().any(|&id| device.id.as_deref() == Some(id))
             || device.vendor() == "15b3"
             || device.is_of_class("0207");
+        let product_data = self.bytes(format!("{folder}/vpd")).unwrap_or_default();
+        nic.part_number = vpd::field(&product_data, b"PN");
+        nic.serial = vpd::field(&product_data, b"SN");
         if let Some(first) = interfaces.first() {
             nic.name = first.clone();
             nic.uuid = self.text(format!("{folder}/net/{first}/address"));

@@ -38,6 +38,11 @@ fn fault(summary: &ReportSummary, finding: &Finding, note: Option<String>) -> Fa
     Fault {
         code: finding.code.clone(),
         part: finding.part.clone(),
+        location: summary
+            .location_of(&finding.part)
+            .or(part.and_then(|part| part.location.as_deref()).map(String::from)),
+        part_number: part.and_then(|part| part.part_number.as_deref()).map(String::from),
+        index: part.and_then(|part| part.index),
         model: part.and_then(|part| part.model.as_deref()).map(String::from),
         serial: part.and_then(PartSummary::identity).map(InternedStr::to_string),
         message: finding.message.clone(),
@@ -76,7 +81,7 @@ fn last_fabric_run<'d>(history: &[&'d ReportSummary]) -> Option<&'d ReportSummar
 
 fn not_passed(summary: &ReportSummary) -> String {
     let first = blocking_findings(summary).min_by_key(|found| found.is(Code::BlockedByEarlierFault));
-    let cause = first.map_or(String::new(), |found| format!(": {} {}", found.code, found.part));
+    let cause = first.map_or(String::new(), |found| format!(": {} {}", found.code, summary.title_of(&found.part)));
     format!("its {} run {} did not pass{cause}", summary.run.suite, summary.run.id)
 }
 
@@ -173,7 +178,9 @@ impl<'r> StandingResolver<'r> {
         match passed().find(|later| is_cured(later)) {
             Some(pass) => Resolution::Settled(format!(
                 "{} {}: {cure}, and the run {} passed",
-                failure.code, failure.part, pass.run.id
+                failure.code,
+                summary.title_of(&failure.part),
+                pass.run.id
             )),
             None => Resolution::Stands {
                 note: Some(format!("{cure}, and the {} suite has yet to pass", summary.run.suite)),
@@ -200,7 +207,13 @@ impl<'r> StandingResolver<'r> {
                 }
                 let origin = nodes::name(&self.histories[origin]);
                 let note = format!("it failed as {} of {origin}, and was moved here", finding.part);
-                faults.push(Fault { part: PartId::clone(&part.id), ..fault(summary, finding, Some(note)) });
+                let location = part.location.as_deref().map(String::from);
+                faults.push(Fault {
+                    part: PartId::clone(&part.id),
+                    location,
+                    index: part.index,
+                    ..fault(summary, finding, Some(note))
+                });
             }
         }
         faults
@@ -300,7 +313,8 @@ impl<'r> StandingResolver<'r> {
         };
         let own = history.iter().rfind(|summary| !summary.is_fabric() && summary.is_evidence()).unwrap_or(&last);
         let warnings = own.findings.iter().filter(|finding| finding.effect == Effect::Warn);
-        let warnings = warnings.map(|finding| format!("{} {}: {}", finding.code, finding.part, finding.message));
+        let warnings =
+            warnings.map(|finding| format!("{} {}: {}", finding.code, last.title_of(&finding.part), finding.message));
         let departures = own.run.departures.iter().map(|departure| format!("departure: {departure}"));
         Node {
             name: nodes::name(history).into(),

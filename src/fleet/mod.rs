@@ -54,8 +54,13 @@ pub enum Standing {
 pub struct Fault {
     pub code: String,
     pub part: PartId,
+    /// The label of the part's socket, slot or bay.
+    pub location: Option<String>,
     pub model: Option<String>,
+    pub part_number: Option<String>,
     pub serial: Option<String>,
+    /// A GPU's index in `nvidia-smi` during that run.
+    pub index: Option<u32>,
     pub message: String,
     pub action: String,
     /// The id of the run that shows the failure.
@@ -64,6 +69,13 @@ pub struct Fault {
     pub folder: String,
     /// Why the failure still stands, where that is not plain.
     pub note: Option<String>,
+}
+
+impl Fault {
+    /// The name of the part, with its location first.
+    pub fn title(&self) -> String {
+        self.part.title(self.location.as_deref(), None)
+    }
 }
 
 /// One report in the history of a node.
@@ -106,7 +118,7 @@ pub struct Node {
 impl Node {
     /// The first thing to know about the node, in one line.
     pub fn brief(&self) -> String {
-        let faults = self.faults.iter().map(|fault| format!("{} {}", fault.code, fault.part));
+        let faults = self.faults.iter().map(|fault| format!("{} {}", fault.code, fault.title()));
         let mut all = Vec::from_iter(self.reasons.iter().cloned().chain(faults).chain(self.remarks.iter().cloned()));
         all.dedup();
         match &all[..] {

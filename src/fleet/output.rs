@@ -10,6 +10,7 @@ use serde::Serialize;
 use super::outliers::{Bin, Spread};
 use super::{Fault, Fleet, Node};
 use crate::escape::{file_name, markdown};
+use crate::model::PartId;
 use crate::report::search::{FLEET_JSON, FLEET_PAGE};
 use crate::stats::rounded;
 
@@ -58,6 +59,7 @@ fn page(fleet: &Fleet) -> String {
     }
     let mut environment = Environment::new();
     environment.add_filter("rounded", rounded);
+    environment.add_filter("title", |id: &str, location: Option<&str>| PartId::from(id).title(location, None));
     let page = context! {
         accepted => fleet.is_accepted(),
         headline => fleet.headline(),
@@ -77,17 +79,24 @@ fn ticket(node: Option<&Node>, faults: &[&Fault]) -> String {
     let known = |text: Option<&String>| text.map_or("not known".into(), |text| markdown(text));
     let first = faults[0];
     let name = node.map_or("the fabric".into(), |node| markdown(&node.name));
-    let mut text =
-        format!("# Return ticket: {} of {name}\n\n| Field | Value |\n|---|---|\n", markdown(&first.part.whole()));
+    let title = markdown(&first.part.whole().title(first.location.as_deref(), None));
+    let mut text = format!("# Return ticket: {title} of {name}\n\n| Field | Value |\n|---|---|\n");
     let chassis = node.and_then(|node| node.serial.as_ref());
-    for (field, value) in
-        [("Model", first.model.as_ref()), ("Serial number", first.serial.as_ref()), ("Node's serial number", chassis)]
-    {
+    for (field, value) in [
+        ("Location", first.location.as_ref()),
+        ("Model", first.model.as_ref()),
+        ("Part number", first.part_number.as_ref()),
+        ("Serial number", first.serial.as_ref()),
+        ("Node's serial number", chassis),
+    ] {
         let _ = writeln!(text, "| {field} | {} |", known(value));
+    }
+    if let Some(index) = first.index {
+        let _ = writeln!(text, "| Index in nvidia-smi | {index} |");
     }
     for fault in faults {
         let entry = node.and_then(|node| node.reports.iter().find(|entry| entry.run == fault.run));
-        let _ = write!(text, "\n## {} on {}\n\n", markdown(&fault.code), markdown(&fault.part));
+        let _ = write!(text, "\n## {} on {}\n\n", markdown(&fault.code), markdown(&fault.title()));
         let lines = [
             ("Found", Some(fault.message.clone())),
             ("To do", Some(fault.action.clone())),

@@ -33,28 +33,31 @@ pub fn is_replaced(part: &PartSummary, later: &ReportSummary) -> bool {
 
 pub fn changes(before: &ReportSummary, after: &ReportSummary) -> Vec<String> {
     let shown = |part: &PartSummary| part.identity().map_or("?".into(), InternedStr::to_string);
-    // Only root sees the DIMMs, so their coming and going means nothing.
-    let is_dimm = |part: &PartSummary| part.is_a(PartKind::Dimm);
+    // Only root sees these parts, so their coming and going means nothing.
+    let takes_root = |part: &PartSummary| {
+        use PartKind::{Bmc, Dimm, Fan, Fru, Psu, Sensor, Transceiver};
+        [Dimm, Bmc, Psu, Fan, Sensor, Fru, Transceiver].contains(&part.id.kind())
+    };
     let mut changes = Vec::new();
     for new in &after.parts {
         let Some(old) = before.part(&new.id) else {
-            if !is_dimm(new) {
-                changes.push(format!("{} was added", new.id));
+            if !takes_root(new) {
+                changes.push(format!("{} was added", after.title_of(&new.id)));
             }
             continue;
         };
         if old.is_same_as(new) == Some(false) {
             let how = if has_part(before, new) { "moved here" } else { "replaced" };
-            changes.push(format!("{} {how}: serial {} became {}", new.id, shown(old), shown(new)));
+            changes.push(format!("{} {how}: serial {} became {}", after.title_of(&new.id), shown(old), shown(new)));
         }
         for (name, version) in &new.versions {
             if let Some((_, was)) = old.versions.iter().find(|(known, was)| known == name && was != version) {
-                changes.push(format!("{} {name}: {was} became {version}", new.id));
+                changes.push(format!("{} {name}: {was} became {version}", after.title_of(&new.id)));
             }
         }
     }
-    for old in before.parts.iter().filter(|old| !is_dimm(old) && after.part(&old.id).is_none()) {
-        changes.push(format!("{} (serial {}) is gone", old.id, shown(old)));
+    for old in before.parts.iter().filter(|old| !takes_root(old) && after.part(&old.id).is_none()) {
+        changes.push(format!("{} (serial {}) is gone", before.title_of(&old.id), shown(old)));
     }
     if before.run.image != after.run.image {
         changes.push("another image made the run".into());

@@ -8,8 +8,8 @@ use serde::Deserialize;
 
 use crate::check::RateKind;
 use crate::checks;
-use crate::model::{Code, Effect, Finding, NODE, PartId, PartKind, THERMAL_RESISTANCE};
-use crate::report::{Part, Run, Verdict};
+use crate::model::{Code, Effect, Finding, NODE, Part, PartId, PartKind, THERMAL_RESISTANCE};
+use crate::report::{Run, Verdict};
 use crate::stats::median;
 
 /// A text that many reports have, kept once.
@@ -84,7 +84,10 @@ pub struct PartSummary {
     pub id: Arc<PartId>,
     /// The kernel's name for the part, by which a fabric run knows a NIC.
     pub name: Option<InternedStr>,
+    pub location: Option<InternedStr>,
     pub model: Option<InternedStr>,
+    pub part_number: Option<InternedStr>,
+    pub index: Option<u32>,
     pub serial: Option<InternedStr>,
     pub uuid: Option<InternedStr>,
     pub versions: Vec<(InternedStr, InternedStr)>,
@@ -118,6 +121,8 @@ pub struct ReportSummary {
     /// Why the report, if genuine, is no evidence of a pass.
     pub disqualifiers: Vec<String>,
     pub parts: Vec<PartSummary>,
+    /// The parts that are missing, and of which only the location is known.
+    pub empty_slots: Vec<PartSummary>,
     /// The findings that are more than notes.
     pub findings: Vec<Finding>,
     /// What the comparison with other nodes found, without rejecting.
@@ -138,6 +143,18 @@ impl ReportSummary {
 
     pub fn part(&self, id: &PartId) -> Option<&PartSummary> {
         self.parts.iter().find(|part| *part.id == *id)
+    }
+
+    /// The location of a part, of the whole that it is a piece of, or of the ends of a link.
+    pub fn location_of(&self, id: &PartId) -> Option<String> {
+        id.location_by(|id| {
+            self.parts.iter().chain(&self.empty_slots).find(|part| *part.id == *id)?.location.as_deref()
+        })
+    }
+
+    /// A part's name in a remark, with its location first.
+    pub fn title_of(&self, id: &PartId) -> String {
+        id.title(self.location_of(id).as_deref(), None)
     }
 
     /// The serial numbers and UUIDs of the GPUs.
@@ -214,6 +231,9 @@ impl Interner {
         PartSummary {
             id: self.intern_id(&part.id),
             name: part.details.get("name").map(|name| self.intern(name)),
+            location: part.location.as_ref().map(|location| self.intern(location)),
+            part_number: part.part_number.as_ref().map(|number| self.intern(number)),
+            index: part.index,
             model: part.model.as_ref().map(|model| self.intern(model)),
             serial: identity(&part.serial),
             uuid: identity(&part.uuid),
@@ -306,6 +326,8 @@ impl Interner {
                 || !part.details.is_empty()
         };
         let parts = excerpt.parts.iter().filter(is_described).map(|part| self.summarise_part(part)).collect();
+        let is_empty_slot = |part: &&Part| !is_described(part) && part.location.is_some();
+        let empty_slots = excerpt.parts.iter().filter(is_empty_slot).map(|part| self.summarise_part(part)).collect();
         let run = Run { libraries: Vec::new(), ..excerpt.run };
         ReportSummary {
             folder,
@@ -314,6 +336,7 @@ impl Interner {
             auth_error,
             disqualifiers,
             parts,
+            empty_slots,
             findings,
             remarks: Vec::new(),
             measured,

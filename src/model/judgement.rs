@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Code, Effect, Finding, Keep, Metric, PartId, Rate, Shares};
+use super::{Code, Effect, Finding, Keep, Metric, Part, PartId, Rate, Shares};
 
 /// The digest of a result that must be the same, to the bit, on every GPU that gives one under this name.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -30,6 +30,9 @@ pub struct Judgement {
     pub findings: Vec<Finding>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub answers: Vec<OutputDigest>,
+    /// Parts that the survey of the node does not list, such as power supplies. Each replaces any earlier one of its id.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub parts: Vec<Part>,
     /// Its speeds were measured again after a near miss, so their samples are pooled with the earlier ones.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_repeat: bool,
@@ -53,7 +56,7 @@ impl FromIterator<Finding> for Judgement {
 impl Judgement {
     /// Whether it has nothing for the journal.
     pub fn is_empty(&self) -> bool {
-        self.metrics.is_empty() && self.findings.is_empty() && self.answers.is_empty()
+        self.metrics.is_empty() && self.findings.is_empty() && self.answers.is_empty() && self.parts.is_empty()
     }
 
     /// Whether one of its findings is enough to keep the run from passing.
@@ -65,6 +68,7 @@ impl Judgement {
         self.metrics.extend(other.metrics);
         self.findings.extend(other.findings);
         self.answers.extend(other.answers);
+        self.parts.extend(other.parts);
         self.excused.extend(other.excused);
     }
 

@@ -3,6 +3,7 @@
 
 mod codes;
 mod data_type;
+mod description;
 mod error;
 mod failure;
 mod finding;
@@ -18,6 +19,7 @@ mod text;
 
 pub use codes::Code;
 pub use data_type::{BlockScales, DataType};
+pub use description::Part;
 pub use error::{Cause, Error, Result};
 pub use failure::WorkerFailure;
 pub use finding::{Effect, Finding, Severity};

@@ -41,6 +41,16 @@ pub enum PartKind {
     Cpu,
     Numa,
     Dimm,
+    /// A power supply.
+    Psu,
+    Fan,
+    /// One of the BMC's sensors that belongs to no other part.
+    Sensor,
+    /// A field-replaceable unit that only the BMC lists, such as a backplane.
+    Fru,
+    Bmc,
+    /// The optical module or the cable in a NIC's cage.
+    Transceiver,
     /// The storage under a folder.
     Disk,
     /// An NCCL network plugin.
@@ -60,6 +70,27 @@ impl PartKind {
     pub fn at(self, place: impl Display) -> PartId {
         PartId(format!("{}:{place}", <&str>::from(self)).into())
     }
+
+    /// The part of this kind that has this label.
+    pub fn labelled(self, label: &str) -> PartId {
+        // A slash would make it a piece of another part.
+        self.at(label.replace('/', "_"))
+    }
+
+    /// What such a part is called in a sentence.
+    pub fn noun(self) -> &'static str {
+        match self {
+            Self::Gpu => "GPU",
+            Self::Nvswitch => "NVSwitch",
+            Self::Nic => "NIC",
+            Self::Dimm => "DIMM",
+            Self::Psu => "power supply",
+            Self::Fru => "FRU",
+            Self::Bmc => "BMC",
+            Self::Unknown => "part",
+            other => other.into(),
+        }
+    }
 }
 
 impl PartId {
@@ -78,8 +109,7 @@ impl PartId {
     }
 
     pub fn dimm(label: &str) -> Self {
-        // A slash would make it a piece of another part.
-        PartKind::Dimm.at(label.replace('/', "_"))
+        PartKind::Dimm.labelled(label)
     }
 
     pub fn disk(folder: &Path) -> Self {
@@ -199,7 +229,7 @@ mod tests {
             (PartId::disk("/mnt/raid/".as_ref()), "disk:mnt-raid", PartKind::Disk, "disk"),
             (PartId::dimm("CPU0/A1"), "dimm:CPU0_A1", PartKind::Dimm, "dimm"),
             (PartId::path_between(&port("n1"), &port("n4")), "path:n1:mlx5_0:1-n4:mlx5_0:1", PartKind::Path, "path"),
-            ("psu:1".into(), "psu:1", PartKind::Unknown, "psu"),
+            ("pump:1".into(), "pump:1", PartKind::Unknown, "pump"),
         ] {
             assert_eq!((part.as_str(), part.kind(), part.report_kind()), (id, kind, report_kind));
         }

@@ -105,6 +105,11 @@ fn layout(inventory: &Inventory) -> Option<Value> {
     Some(Vec::from_iter(tables)).filter(|tables| !tables.is_empty()).map(Value::Array)
 }
 
+fn locations(inventory: &Inventory) -> Option<Value> {
+    let located = inventory.working_cards().filter_map(|card| Some((card.pci?.into(), card.location.clone()?.into())));
+    Some(Table::from_iter(located)).filter(|table| !table.is_empty()).map(Value::Table)
+}
+
 fn statements(inventory: &Inventory, platforms: &Platforms) -> Statements {
     let inventory = &mut inventory.clone();
     // The reports of earlier releases give no roles.
@@ -157,6 +162,7 @@ fn statements(inventory: &Inventory, platforms: &Platforms) -> Statements {
     // The kernel and the drivers belong to whoever runs the test, and not to the order.
     state("versions.bios", inventory.host.versions.get("bios").cloned().map(Value::from));
     state("layout", layout(inventory));
+    state("locations", locations(inventory));
     all
 }
 

@@ -2,6 +2,7 @@
 
 mod derive;
 mod hardware;
+mod locations;
 mod models;
 pub mod nccl;
 mod network;
@@ -19,6 +20,7 @@ use serde::{Deserialize, Serialize};
 
 pub use derive::{Dissent, describe, majority};
 pub use hardware::{Expected, LEAST_POWER_HELD_PERCENT, PassMarks};
+pub use locations::locate;
 pub use models::{Conditions, Model, Models};
 pub use network::vendor_plugin_variable;
 pub use peak::Peak;
@@ -32,6 +34,7 @@ use crate::facts::{Card, Inventory, Kind, Role};
 use crate::image::sha512;
 pub use crate::input::Error;
 use crate::input::{self, MIB};
+use crate::model::PciAddress;
 
 const FORMAT: u32 = 1;
 
@@ -114,6 +117,8 @@ pub struct Profile {
     pub required_ports: Option<Vec<String>>,
     pub versions: BTreeMap<String, Accepted>,
     pub layout: Vec<Group>,
+    /// The labels of slots, by the addresses of their cards.
+    pub locations: BTreeMap<PciAddress, String>,
     pub nccl: Option<nccl::Template>,
     pub software: SoftwareRequirements,
     pub network: Network,

@@ -21,7 +21,7 @@ impl Report {
             }
             (Verdict::Fail, _) => {
                 let failed = self.causes().into_iter().filter(|cause| cause.effect == Effect::Fail);
-                let parts: BTreeSet<String> = failed.map(|cause| cause.part.whole().to_string()).collect();
+                let parts: BTreeSet<String> = failed.map(|cause| cause.part.whole().name_among(&self.parts)).collect();
                 format!("The {subject} failed {suite}. At fault: {}.", Vec::from_iter(parts).join(", "))
             }
         }

@@ -1,5 +1,7 @@
 //! The report as one page with no script and no outside file, laid out to print.
 
+use std::collections::BTreeMap;
+
 use minijinja::value::Serde;
 use minijinja::{Environment, context};
 use serde::Serialize;
@@ -44,22 +46,23 @@ fn distinct<T: PartialEq>(items: impl Iterator<Item = T>) -> Vec<T> {
     seen
 }
 
-fn tables(check: &CheckResult) -> Vec<Table<'_>> {
+fn tables<'r>(check: &'r CheckResult, report: &Report) -> Vec<Table<'r>> {
     let mut parts = distinct(check.metrics.iter().filter(|metric| metric.peer.is_none()).map(|metric| &metric.part));
     parts.sort_unstable();
-    parts.chunks(MOST_COLUMNS).map(|parts| table(check, parts)).collect()
+    parts.chunks(MOST_COLUMNS).map(|parts| table(check, parts, report)).collect()
 }
 
-/// A column is narrow, so that of a GPU or a NIC leaves out the kind.
-fn heading(part: &PartId) -> String {
-    match (part.kind(), part.piece_name()) {
+/// A column is narrow, so that of a GPU or a NIC leaves out the kind, and has the location above the address.
+fn heading(part: &PartId, report: &Report) -> String {
+    let id = match (part.kind(), part.piece_name()) {
         (PartKind::Gpu | PartKind::Nic, None) => part.place().into(),
         (PartKind::Gpu | PartKind::Nic, Some(piece)) => format!("{}/{piece}", part.place()),
         _ => part.to_string(),
-    }
+    };
+    report.location_of(part).filter(|_| part.pci().is_some()).map_or(id.clone(), |location| format!("{location}\n{id}"))
 }
 
-fn table<'r>(check: &'r CheckResult, parts: &[&PartId]) -> Table<'r> {
+fn table<'r>(check: &'r CheckResult, parts: &[&PartId], report: &Report) -> Table<'r> {
     let shown = || check.metrics.iter().filter(|metric| metric.peer.is_none() && parts.contains(&&metric.part));
     let cell = |metric: &Metric| {
         let blamed = check
@@ -79,15 +82,16 @@ fn table<'r>(check: &'r CheckResult, parts: &[&PartId]) -> Table<'r> {
         }
     };
     let rows = distinct(shown().map(|metric| metric.name.as_str())).into_iter().map(row).collect();
-    Table { check: &check.id, headings: parts.iter().map(|part| heading(part)).collect(), rows }
+    Table { check: &check.id, headings: parts.iter().map(|part| heading(part, report)).collect(), rows }
 }
 
 pub fn render(report: &Report) -> Result<String, minijinja::Error> {
     let causes: Vec<_> =
         report.causes().into_iter().map(|finding| (report.describe_part(&finding.part), finding)).collect();
-    let tables: Vec<Table> = report.checks.iter().flat_map(tables).collect();
+    let tables: Vec<Table> = report.checks.iter().flat_map(|check| tables(check, report)).collect();
     let gpus: Vec<&PartId> = report.gpus().collect();
     let heatmap_sets: Vec<_> = report.checks.iter().filter_map(|check| heatmap::of_check(check, &gpus)).collect();
+    let names = BTreeMap::from_iter(report.parts.iter().map(|part| (&part.id, part.id.name_among(&report.parts))));
     let mut environment = Environment::new();
     environment.add_filter("duration", format_duration);
     let page = context! {
@@ -101,6 +105,7 @@ pub fn render(report: &Report) -> Result<String, minijinja::Error> {
         tables => Serde(tables),
         heatmap_sets => Serde(heatmap_sets),
         gpus => Serde(gpus),
+        names => Serde(names),
         charts => Serde(plot::charts(report)),
     };
     // The name's ending turns escaping on.

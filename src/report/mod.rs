@@ -11,7 +11,7 @@ pub mod search;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Code, Effect, Finding, Metric, PartId, PartKind};
+use crate::model::{Code, Effect, Finding, Metric, Part, PartId, PartKind};
 
 pub const FORMAT: u32 = 1;
 
@@ -99,28 +99,6 @@ pub struct Named {
     pub sha512: String,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
-pub struct Part {
-    pub id: PartId,
-    pub kind: String,
-    pub parent: Option<PartId>,
-    pub pci: Option<String>,
-    pub serial: Option<String>,
-    pub uuid: Option<String>,
-    pub model: Option<String>,
-    /// Parts are compared only with those of the same class.
-    pub class: Option<String>,
-    pub details: std::collections::BTreeMap<String, String>,
-}
-
-impl Part {
-    /// Whether this is a whole part of that kind, and not a piece of one.
-    pub fn is_a(&self, kind: PartKind) -> bool {
-        self.id.kind() == kind && self.id.piece_name().is_none()
-    }
-}
-
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct CheckResult {
@@ -181,14 +159,16 @@ impl Report {
         self.parts.iter().filter(|part| part.is_a(PartKind::Gpu)).map(|part| &part.id)
     }
 
-    /// The serial number of a part, or of the whole part that it is a piece of.
     pub fn serial_of(&self, id: &PartId) -> Option<&str> {
-        let whole = id.whole();
-        self.parts.iter().find(|part| part.id == whole)?.serial.as_deref()
+        id.serial_among(&self.parts)
     }
 
-    /// A part's id with its serial number, like `gpu:0000:18:00.0/sm17 (serial 1234)`.
+    pub fn location_of(&self, id: &PartId) -> Option<String> {
+        id.location_among(&self.parts)
+    }
+
+    /// A part's [title](PartId::title), with its location and its serial number.
     pub fn describe_part(&self, id: &PartId) -> String {
-        self.serial_of(id).map_or(id.to_string(), |serial| format!("{id} (serial {serial})"))
+        id.title_among(&self.parts)
     }
 }

@@ -93,6 +93,7 @@ impl NodeContext {
         };
         discovery.limit_links_to_slots(&self.inventory);
         self.inventory.add_driver_facts(&discovery.driver_facts());
+        self.locate_cards();
         discovery
     }
 

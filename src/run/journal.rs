@@ -16,9 +16,9 @@ use ssh_key::PublicKey;
 use super::telemetry::Point;
 use crate::check::Packed;
 use crate::facts::Inventory;
-use crate::model::Judgement;
+use crate::model::{Judgement, Part};
 use crate::report::keys::{Signer, seal_is_valid};
-use crate::report::{Named, Part, Run};
+use crate::report::{Named, Run};
 
 pub const FILE: &str = crate::report::folder::JOURNAL;
 /// Format 2 added the entries `reading` and `lowered-limit`. A journal of format 1 reads as it is.

@@ -17,7 +17,7 @@ use crate::facts::logs::KernelLog;
 use crate::facts::{Inventory, NcclFile, Root, Vendor};
 use crate::image::Payload;
 use crate::model::{Code, Finding, GpuArch, NODE, PciAddress};
-use crate::profile::{Models, Platforms, Profile, assign_roles};
+use crate::profile::{Models, Platforms, Profile, assign_roles, locate};
 
 /// How long past its planned time a worker may take. It is enough for a driver to start eight GPUs that it had shut
 /// down, or to compile PTX.
@@ -75,7 +75,7 @@ impl NodeContext {
         if inventory.has_amd_gpu() {
             software.libraries.find_hip(&payload, root.is_live())?;
         }
-        Ok(Self {
+        let mut node = Self {
             request: request.clone(),
             platform: platforms.resolve(None, inventory.platform.as_ref(), None)?,
             models: Models::load(&payload.topology)?,
@@ -93,7 +93,14 @@ impl NodeContext {
             driver_libraries: BTreeSet::new(),
             claims: Vec::new(),
             clock: Box::new(move || opened_at.elapsed().as_secs_f64()),
-        })
+        };
+        node.locate_cards();
+        Ok(node)
+    }
+
+    /// Works out where each card is, from what is known so far.
+    pub(super) fn locate_cards(&mut self) {
+        locate(&mut self.inventory, &self.profile, &self.models, self.platform.gpus);
     }
 
     pub fn has_usable_gpu(&self) -> bool {

@@ -1,16 +1,11 @@
 //! Describes the node and what it is made of as the parts of a report.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 
 use super::NodeContext;
 use crate::facts::discovery::DetectedGpu;
 use crate::facts::{Card, Inventory};
-use crate::model::NODE;
-use crate::report::Part;
-
-fn details<const N: usize>(details: [(&str, Option<String>); N]) -> BTreeMap<String, String> {
-    details.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))).collect()
-}
+use crate::model::{NODE, Part, PartId};
 
 fn gibibytes(bytes: u64) -> String {
     format!("{:.1} GiB", bytes as f64 / f64::from(1 << 30))
@@ -19,24 +14,18 @@ fn gibibytes(bytes: u64) -> String {
 fn node(NodeContext { request, inventory, profile, .. }: &NodeContext) -> Part {
     let Inventory { host, processors, .. } = inventory;
     let counts = processors.counts();
-    let mut details = details([
-        ("platform", profile.platform.clone()),
-        ("processor", processors.name.as_ref().map(|name| format!("{name} ({counts})"))),
-        ("memory", host.memory_bytes.map(gibibytes)),
-        (
-            "ignored_CUDA_VISIBLE_DEVICES",
-            std::env::var("CUDA_VISIBLE_DEVICES").ok().filter(|_| request.chosen_gpus.is_empty()),
-        ),
-    ]);
-    details.extend(host.versions.clone());
-    Part {
-        id: NODE.clone(),
-        kind: NODE.to_string(),
-        serial: host.serial.clone(),
-        model: host.product.clone(),
-        details,
-        ..Part::default()
-    }
+    let details = host.versions.clone();
+    Part { serial: host.serial.clone(), model: host.product.clone(), details, ..Part::new(NODE.clone()) }.with_details(
+        [
+            ("platform", profile.platform.clone()),
+            ("processor", processors.name.as_ref().map(|name| format!("{name} ({counts})"))),
+            ("memory", host.memory_bytes.map(gibibytes)),
+            (
+                "ignored_CUDA_VISIBLE_DEVICES",
+                std::env::var("CUDA_VISIBLE_DEVICES").ok().filter(|_| request.chosen_gpus.is_empty()),
+            ),
+        ],
+    )
 }
 
 fn card(card: &Card, inventory: &Inventory) -> Part {
@@ -45,25 +34,25 @@ fn card(card: &Card, inventory: &Inventory) -> Part {
         .iter()
         .map(|port| format!("{} {} Gb/s", port.state.as_deref().unwrap_or("?"), port.gigabits.unwrap_or(0.0)));
     Part {
-        id: card.part(),
-        kind: card.kind.key().into(),
-        parent: Some(NODE.clone()),
-        pci: card.pci.map(String::from),
+        location: card.location.clone(),
+        part_number: card.part_number.clone(),
+        index: card.index,
         serial: card.serial.clone(),
         uuid: card.uuid.clone(),
         model: card.model.clone(),
-        class: None,
-        details: details([
-            ("name", Some(card.name.clone()).filter(|name| !name.is_empty() && card.kind.part(name) != card.part())),
-            ("id", card.id.clone()),
-            ("firmware", card.firmware.clone()),
-            ("size", card.bytes.filter(|&bytes| bytes > 0).map(gibibytes)),
-            ("NUMA_node", card.numa_node.map(|node| node.to_string())),
-            ("PCIe", inventory.working_link(card).map(|link| link.to_string())),
-            ("peer_links", card.peer_links.filter(|&links| links > 0).map(|links| links.to_string())),
-            ("ports", ports.reduce(|all, port| format!("{all}, {port}"))),
-        ]),
+        ..Part::new(card.part())
     }
+    .with_details([
+        ("slot", card.slot_label.clone().filter(|_| card.slot_label != card.location)),
+        ("name", Some(card.name.clone()).filter(|name| !name.is_empty() && card.kind.part(name) != card.part())),
+        ("id", card.id.clone()),
+        ("firmware", card.firmware.clone()),
+        ("size", card.bytes.filter(|&bytes| bytes > 0).map(gibibytes)),
+        ("NUMA_node", card.numa_node.map(|node| node.to_string())),
+        ("PCIe", inventory.working_link(card).map(|link| link.to_string())),
+        ("peer_links", card.peer_links.filter(|&links| links > 0).map(|links| links.to_string())),
+        ("ports", ports.reduce(|all, port| format!("{all}, {port}"))),
+    ])
 }
 
 /// Describes a GPU with what its driver says of it. The bus may not have it.
@@ -78,12 +67,11 @@ fn gpu(gpu: &DetectedGpu, NodeContext { inventory, models, .. }: &NodeContext) -
     part.serial.clone_from(&identity.serial);
     part.uuid.clone_from(&identity.uuid);
     part.model = Some(identity.name.clone());
-    part.details.extend(details([
+    part.with_details([
         ("SMs", gpu.properties().map(|properties| properties.sms.to_string())),
         ("PCIe", identity.best_link.map(|link| link.to_string())),
         ("floors", Some(format!("for {} (cards measured: {})", model.name, model.cards))),
-    ]));
-    part
+    ])
 }
 
 pub fn all(context: &NodeContext) -> Vec<Part> {
@@ -95,17 +83,27 @@ pub fn all(context: &NodeContext) -> Vec<Part> {
             parts.push(other);
         }
     }
-    parts.extend(inventory.dimms.iter().flatten().map(|dimm| Part {
-        id: dimm.part(),
-        kind: "dimm".into(),
-        parent: Some(NODE.clone()),
-        serial: dimm.serial.clone(),
-        model: dimm.part_number.clone(),
-        details: details([
+    parts.extend(inventory.dimms.iter().flatten().map(|dimm| {
+        Part {
+            location: dimm.location.clone(),
+            serial: dimm.serial.clone(),
+            part_number: dimm.part_number.clone(),
+            model: dimm.part_number.clone(),
+            ..Part::new(dimm.part())
+        }
+        .with_details([
             ("size", Some(gibibytes(dimm.bytes))),
             ("MT/s", dimm.megatransfers.map(|speed| speed.to_string())),
-        ]),
-        ..Part::default()
+        ])
     }));
     parts
+}
+
+/// The parts among `named` that are not among the `listed` ones, such as an SM, a link or a card that is missing.
+pub fn unlisted<'n>(named: impl Iterator<Item = &'n PartId>, listed: &[Part], inventory: &Inventory) -> Vec<Part> {
+    let part = |id: &PartId| {
+        let empty_slot = id.pci().and_then(|pci| inventory.empty_slots.get(&pci).cloned());
+        Part { location: id.location_among(listed).or(empty_slot), ..Part::new(id.clone()) }
+    };
+    BTreeSet::from_iter(named).into_iter().filter(|id| listed.iter().all(|part| part.id != **id)).map(part).collect()
 }

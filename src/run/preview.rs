@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use super::floors::Floors;
 use super::schedule::expected_seconds;
-use super::{Error, Executor, NodeContext, Request, Sink};
+use super::{Error, Executor, NodeContext, Request, Sink, parts};
 use crate::check::{GpuUse, Meta, Resource};
-use crate::model::{Code, Finding, Judgement};
+use crate::model::{Code, Finding, Judgement, Part};
 
 pub struct Preview {
     pub node: NodeContext,
@@ -15,6 +15,7 @@ pub struct Preview {
     pub departures: Vec<String>,
     /// All that is known before any load.
     pub findings: Vec<Finding>,
+    pub parts: Vec<Part>,
 }
 
 pub enum CheckPreview {
@@ -31,11 +32,13 @@ pub enum CheckPreview {
 #[derive(Default)]
 struct Collector {
     findings: Vec<Finding>,
+    parts: Vec<Part>,
     lowered_limits: Vec<String>,
 }
 
 impl Sink for Collector {
     fn judged(&mut self, _: &Meta, judgement: Judgement) {
+        self.parts.extend(judgement.parts);
         for finding in judgement.findings {
             if !self.findings.iter().any(|old| old.part == finding.part && old.message == finding.message) {
                 self.findings.push(finding);
@@ -98,7 +101,11 @@ pub fn preview(request: &Request) -> Result<Preview, Error> {
     let mut departures = executor.node.departures();
     departures.extend(executor.node.lowered_limits());
     departures.extend(collector.lowered_limits);
+    let mut parts = [parts::all(&executor.node), collector.parts].concat();
+    let named = collector.findings.iter().map(|finding| &finding.part);
+    parts.extend(parts::unlisted(named, &parts, &executor.node.inventory));
     Ok(Preview {
+        parts,
         node: executor.node,
         checks: previews,
         seconds: total_seconds,

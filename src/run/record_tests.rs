@@ -1,7 +1,8 @@
 use super::*;
 use crate::facts::gpu::Sample;
+use crate::model::Part;
 use crate::model::{Code, Finding, Judgement, Rate};
-use crate::report::{Part, Verdict};
+use crate::report::Verdict;
 use crate::run::Request;
 use crate::run::stages::Stage;
 use crate::run::telemetry::Telemetry;

@@ -1,16 +1,17 @@
 //! Builds a report from a journal's records. A live run, `status` and `recover` all come through here.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use super::journal::{Entry, Record};
+use super::parts;
 use super::telemetry::Point;
 use crate::check::speeds::Comparison;
 use crate::check::{answers, causes, cooling};
 use crate::facts::Inventory;
 use crate::model::CHECKED_LOAD;
 use crate::model::PartId;
-use crate::model::{Code, Effect, Finding, Judgement, Metric, NODE, OutputDigest, format_duration};
-use crate::report::{self, CheckResult, Part, Report, Run, Series, StageSpan, Status, Telemetry, Verdict};
+use crate::model::{Code, Effect, Finding, Judgement, Metric, NODE, OutputDigest, Part, format_duration};
+use crate::report::{self, CheckResult, Report, Run, Series, StageSpan, Status, Telemetry, Verdict};
 
 #[derive(Default)]
 struct Check {
@@ -99,6 +100,10 @@ impl ReportBuilder {
                 self.planned_end = record.at + left_seconds;
             }
             Entry::Judged { check, judgement } => {
+                for part in &judgement.parts {
+                    self.parts.retain(|old| old.id != part.id);
+                    self.parts.push(part.clone());
+                }
                 let stage = self.stages.last().cloned();
                 self.check(check).add(judgement, stage.as_ref());
             }
@@ -220,21 +225,13 @@ impl ReportBuilder {
         let named = checks.iter().flat_map(|check| {
             check.findings.iter().map(|finding| &finding.part).chain(check.metrics.iter().map(|metric| &metric.part))
         });
-        let part = |id: &PartId| {
-            let parent = if id.piece_name().is_some() { id.whole() } else { NODE.clone() };
-            Part {
-                id: id.clone(),
-                kind: id.report_kind().into(),
-                parent: (id != NODE).then_some(parent),
-                pci: id.pci().map(String::from),
-                ..Part::default()
-            }
-        };
-        BTreeSet::from_iter(named)
-            .into_iter()
-            .filter(|id| self.parts.iter().all(|part| part.id != **id))
-            .map(part)
-            .collect()
+        parts::unlisted(named, &self.parts, &self.inventory)
+    }
+
+    /// The name of a part in a message of the run, with its location if it has one.
+    pub fn title_of(&self, id: &PartId) -> String {
+        let unlisted = parts::unlisted([id].into_iter(), &self.parts, &self.inventory);
+        id.name_among(&[self.parts.clone(), unlisted].concat())
     }
 
     fn checked_load_seconds(&self) -> f64 {

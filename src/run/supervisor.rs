@@ -36,7 +36,11 @@ pub enum Progress {
         seconds: f64,
         left_seconds: f64,
     },
-    Found(Finding),
+    /// `part` is the name of the finding's part, with its location.
+    Found {
+        finding: Finding,
+        part: String,
+    },
 }
 
 /// Where a run's entries go.
@@ -61,14 +65,16 @@ struct JournalSink<'s> {
 
 impl Sink for JournalSink<'_> {
     fn judged(&mut self, check: &Meta, judgement: Judgement) {
-        for finding in &judgement.findings {
-            let is_news = finding.effect > Effect::Info && !finding.is(Code::BlockedByEarlierFault);
-            if is_news && !self.journal.builder().has_found(check.id, finding) {
-                self.show(Progress::Found(finding.clone()));
-            }
-        }
+        let is_news = |finding: &&Finding| {
+            let is_cause = finding.effect > Effect::Info && !finding.is(Code::BlockedByEarlierFault);
+            is_cause && !self.journal.builder().has_found(check.id, finding)
+        };
+        let news = Vec::from_iter(judgement.findings.iter().filter(is_news).cloned());
         if !judgement.is_empty() {
             self.journal.record(Entry::Judged { check: check.id.into(), judgement });
+        }
+        for finding in news {
+            self.show(Progress::Found { part: self.journal.builder().title_of(&finding.part), finding });
         }
     }
 

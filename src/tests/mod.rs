@@ -5,9 +5,16 @@ mod parsers;
 mod servers;
 mod structure;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
+
+pub(crate) use parsers::withstands;
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+
+/// A file of the corpus.
+pub fn corpus(path: &str) -> PathBuf {
+    Path::new(&std::env::var("QUALIFY_CORPUS").expect("QUALIFY_CORPUS names the corpus")).join(path)
+}
 
 /// In a page of docs/, `wanted` is the rows of its first table, or that whole table if it has a header. In any other
 /// file, it is all of it. Where they differ, the file is corrected and the test fails.

@@ -78,7 +78,7 @@ fn damage(sample: &[u8], seed: u64) -> Vec<u8> {
 
 /// Calls `parse` on the sample and on damaged copies. It gets the bytes and a file that holds them, and returns whether
 /// it accepted them.
-pub(super) fn withstands(sample: impl AsRef<[u8]>, parse: impl Fn(&[u8], &Path) -> bool) {
+pub(crate) fn withstands(sample: impl AsRef<[u8]>, parse: impl Fn(&[u8], &Path) -> bool) {
     let sample = sample.as_ref();
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("input");

@@ -2,8 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::model::{Code, Finding, Metric, NODE, PartId, PartKind};
-use crate::report::Part;
+use crate::model::{Code, Finding, Metric, NODE, Part, PartId, PartKind};
 use crate::stats::{median, rounded};
 
 /// The suffix of a speed that was measured again after the burn.

@@ -134,7 +134,10 @@ fn judge_count(discovery: &GpuDiscovery, facts: &Facts, out: &mut Judgement) {
         let addresses: String =
             discovery.gpus.iter().map(|gpu| &gpu.pci).chain(left_out).map(|pci| format!(" {pci}")).collect();
         let listed = if found > 0 { format!(":{addresses}") } else { addresses };
-        let message = format!("The node should have {expected} GPUs, and the PCI bus has {found}{listed}.");
+        let mut message = format!("The node should have {expected} GPUs, and the PCI bus has {found}{listed}.");
+        if !facts.inventory.empty_sockets.is_empty() {
+            message += &format!(" No GPU answers in {}.", facts.inventory.empty_sockets.join(" and "));
+        }
         out.find(Code::GpuCount, NODE, message);
     } else if found == 0 {
         out.find(Code::NoGpu, NODE, "There is no GPU on the PCI bus. A dead baseboard looks the same.");

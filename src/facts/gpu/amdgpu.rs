@@ -238,6 +238,10 @@ impl GpuMonitor for Amdgpu {
         let shutdown = ["junction", "edge"].into_iter().find_map(|label| self.celsius(label, "emergency"));
         let mut identity = self.validator.identity(Identity {
             uuid: self.text("unique_id").or(self.card.uuid()),
+            // The inventory reads these from sysfs.
+            part_number: None,
+            module_id: None,
+            index: None,
             serial: self.text("serial_number"),
             firmware: self.text("vbios_version"),
             architecture: self.card.architecture,

@@ -54,6 +54,11 @@ pub struct Identity {
     pub name: String,
     pub uuid: Option<String>,
     pub serial: Option<String>,
+    pub part_number: Option<String>,
+    /// Its place on the baseboard, which is not the order of the PCI bus.
+    pub module_id: Option<u32>,
+    /// Its index in `nvidia-smi`.
+    pub index: Option<u32>,
     pub firmware: Option<String>,
     pub architecture: GpuArch,
     pub memory_bytes: u64,

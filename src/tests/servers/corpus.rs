@@ -1,7 +1,6 @@
 //! Holds the servers' descriptions against what real machines printed.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
 
 use regex_lite::Regex;
 
@@ -10,10 +9,7 @@ use super::machine::Machine;
 use super::sysfs::User;
 use crate::facts::{Inventory, Kind, Root};
 use crate::model::{PciAddress, PcieLink};
-
-fn corpus(path: &str) -> PathBuf {
-    Path::new(&std::env::var("QUALIFY_CORPUS").expect("QUALIFY_CORPUS names the corpus")).join(path)
-}
+use crate::tests::corpus;
 
 fn text(path: &str) -> String {
     std::fs::read_to_string(corpus(path)).unwrap()

@@ -48,6 +48,8 @@ pub struct Node {
 #[serde(default, deny_unknown_fields)]
 pub struct Gpu {
     pub pci: String,
+    /// Its place on the baseboard. Without one, the driver does not give it.
+    pub module_id: Option<u32>,
     pub not_in_nvml: bool,
     pub not_in_cuda: bool,
     pub mig: bool,

@@ -147,6 +147,15 @@ exports! {
     fn nvmlDeviceGetSerial(handle: usize, out: *mut u8, _: u32) {
         query(handle, |_| put_text(out, &format!("STANDIN{handle}")))
     }
+    fn nvmlDeviceGetBoardPartNumber(handle: usize, out: *mut u8, _: u32) {
+        query(handle, |_| put_text(out, "692-STAND-IN"))
+    }
+    fn nvmlDeviceGetModuleId(handle: usize, id: *mut u32) {
+        query(handle, |gpu| gpu.module_id.map_or(NOT_SUPPORTED, |own| put(id, own)))
+    }
+    fn nvmlDeviceGetIndex(handle: usize, index: *mut u32) {
+        query(handle, |_| put(index, listed().iter().take_while(|(other, _)| *other != handle).count() as u32))
+    }
     fn nvmlDeviceGetVbiosVersion(handle: usize, out: *mut u8, _: u32) {
         query(handle, |_| put_text(out, "96.00.00.00.01"))
     }

@@ -162,6 +162,12 @@ impl NvmlGpu {
         Some(generation)
     }
 
+    fn module_id(&self) -> Option<u32> {
+        let mut id = 0;
+        raw!(self, nvmlDeviceGetModuleId(&mut id)).ok()?;
+        Some(id)
+    }
+
     fn default_power_watts(&self) -> Option<u32> {
         self.device.power_management_limit_default().ok().map(|milliwatts| milliwatts / 1000)
     }
@@ -255,6 +261,9 @@ impl GpuMonitor for NvmlGpu {
             name,
             uuid: Some(required("read the UUID", device.uuid())?),
             serial: device.serial().ok(),
+            part_number: device.board_part_number().ok().filter(|number| !number.is_empty()),
+            module_id: self.module_id(),
+            index: device.index().ok(),
             firmware: device.vbios_version().ok(),
             architecture: GpuArch::sm(capability.major.cast_unsigned(), capability.minor.cast_unsigned()),
             memory_bytes,
