@@ -9,6 +9,12 @@ pub const WEIGHTS: &str = "weights";
 /// What a finding from NCCL's runs between nodes is about, which tells it from those of the traffic on each rail.
 pub const NCCL_BETWEEN_NODES: &str = "nccl";
 
+/// What a finding about a temperature that is too high is about, or the start of that.
+pub const HEAT: &str = "heat";
+
+/// What a finding about a drive that refuses every read is about.
+pub const LOCKED_DRIVE: &str = "locked drive";
+
 /// One way in which a fault shows a second time, somewhere else.
 struct Rule {
     symptoms: &'static [Code],
@@ -96,6 +102,51 @@ const RULES: &[Rule] = &[
         causes: &[NcclHung, NcclFailed, FabricUnreachable, AddressUnresolved],
         applies: |symptom, cause| symptom.part == NODE && cause.part != NODE,
     },
+    // Hot air, or too little of it, makes every part hot and the GPUs slow.
+    Rule {
+        symptoms: &[SensorCritical, BmcWarning, DriveFailing, TransceiverAlarm, TransceiverWarning],
+        causes: &[InletHot, FanFailed],
+        applies: |symptom, _| symptom.about.starts_with(HEAT),
+    },
+    Rule {
+        symptoms: &[
+            Slow,
+            AllSlow,
+            SlowWhenHot,
+            SlowWarning,
+            LightLoad,
+            ThermalSlowdown,
+            ThermalStop,
+            HardwareSlowdown,
+            PoorCooling,
+        ],
+        causes: &[InletHot, FanFailed],
+        applies: |symptom, _| is_of_gpus(symptom),
+    },
+    // A server that lacks a power supply holds its GPUs back.
+    Rule {
+        symptoms: &[Slow, AllSlow, SlowWhenHot, SlowWarning, LightLoad, PowerBrake, HardwareSlowdown, PowerLimit],
+        causes: &[PsuNoInput, PsuFailed],
+        applies: |symptom, _| is_of_gpus(symptom),
+    },
+    // A supply with no input calls itself failed, and its fan stops.
+    Rule {
+        symptoms: &[PsuFailed, FanFailed, SensorCritical],
+        causes: &[PsuNoInput],
+        applies: |symptom, cause| symptom.part == cause.part,
+    },
+    // A sensor that crosses its critical limit has crossed the lesser one too.
+    Rule {
+        symptoms: &[BmcWarning, InletHot],
+        causes: &[InletHot, FanFailed, SensorCritical, PsuFailed, PsuNoInput],
+        applies: |symptom, cause| symptom.part == cause.part && symptom.effect < cause.effect,
+    },
+    // The kernel logs the reads that a locked drive refuses.
+    Rule {
+        symptoms: &[LogError, DriveError],
+        causes: &[CouldNotRun],
+        applies: |symptom, cause| symptom.part == cause.part && cause.about == LOCKED_DRIVE,
+    },
     // The finding on locked clocks names the node, since the set-up is at fault. Its subject is the GPU.
     Rule {
         symptoms: &[Slow, AllSlow, SlowLink, SlowWarning, LightLoad],
@@ -125,6 +176,11 @@ const LESSER: [Code; 2] = [SlowWarning, PeerLinkReplays];
 
 fn is_at_an_end(symptom: &Finding, cause: &Finding) -> bool {
     cause.part.kind() == PartKind::Gpu && symptom.part.is_or_ends_at(&cause.part)
+}
+
+/// Whether a finding is about one GPU, or about all of them.
+fn is_of_gpus(finding: &Finding) -> bool {
+    finding.part == NODE || finding.part.kind() == PartKind::Gpu
 }
 
 fn is_on_baseboard(cause: &Finding) -> bool {

@@ -18,13 +18,14 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use job::Job;
-pub use observer::{AnyObserver, Facts, GpuReport, Observation, Observer};
+pub use observer::{AnyObserver, Facts, GpuReport, Observation, Observer, Recheck};
 pub use plan::{ActivePort, Coupling, OnPause, Plan, PlanContext, RankSpec, Resource, WorkerGroup, environment};
 pub use settings::Settings;
 pub use trial::{KERNEL_TRIAL, TrialOutcome, Withheld, kernel_note};
 pub use worker::{Comm, Packed, Report, Worker};
 
-use crate::model::{Judgement, PartId, Result, Suite, WorkerFailure};
+use crate::facts::Root;
+use crate::model::{Judgement, Part, PartId, Result, Suite, WorkerFailure};
 use crate::profile::Package;
 
 /// All that the runner, `plan` and `fleet` know of a check.
@@ -220,6 +221,8 @@ impl PowerDraw {
 pub struct Check {
     pub meta: Meta,
     pub kind: Kind,
+    /// See [`Observer::after_death`].
+    pub after_death: fn(&[Part], &Root) -> Judgement,
 }
 
 pub enum Kind {
@@ -242,11 +245,11 @@ impl Check {
                 W::measure(&params.unpack()?, worker, &|reading| report(Packed::new(&reading)))
             },
         };
-        Self { meta: W::META, kind: Kind::Workload(workload) }
+        Self { meta: W::META, kind: Kind::Workload(workload), after_death: |_, _| Judgement::default() }
     }
 
     pub const fn observer<O: Observer>() -> Self {
-        Self { meta: O::META, kind: Kind::Observer(|facts| Box::new(O::new(facts))) }
+        Self { meta: O::META, kind: Kind::Observer(|facts| Box::new(O::new(facts))), after_death: O::after_death }
     }
 
     pub fn as_workload(&self) -> Option<&AnyWorkload> {

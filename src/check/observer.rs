@@ -7,7 +7,7 @@ use crate::facts::discovery::{DetectedGpu, GpuDiscovery, LeftOut};
 use crate::facts::gpu::{Health, Links, Sample};
 use crate::facts::logs::{self, EventCode, KernelLog};
 use crate::facts::{Inventory, NcclFile, Root};
-use crate::model::{Judgement, PartId, PciAddress, WorkerFailure};
+use crate::model::{Finding, Judgement, Part, PartId, PciAddress, WorkerFailure};
 use crate::profile::{Models, Profile};
 
 /// A check that starts no work. `before` and `after` return `None` if the node has nothing that it applies to.
@@ -20,6 +20,12 @@ pub trait Observer: 'static {
     /// Judges the node before any load. This is all that `plan` asks of an observer.
     fn before(&mut self, facts: &Facts) -> Option<Judgement>;
 
+    /// Says what it cannot read on this node. These findings do not make the check apply, so one that reads nothing
+    /// does not pass. They are asked for after [`Self::before`].
+    fn unread(&self) -> Vec<Finding> {
+        Vec::new()
+    }
+
     fn during(&mut self, _observation: &Observation, _facts: &Facts) -> Judgement {
         Judgement::default()
     }
@@ -28,18 +34,34 @@ pub trait Observer: 'static {
     fn after(&mut self, _facts: &Facts) -> Option<Judgement> {
         None
     }
+
+    /// The latest values that it has for the node's charts, by the names of their series.
+    fn node_sensors(&self) -> Vec<(&'static str, f64)> {
+        Vec::new()
+    }
+
+    /// Judges what a node has kept of a run that died on it. `parts` are those that the run had listed.
+    fn after_death(_parts: &[Part], _root: &Root) -> Judgement {
+        Judgement::default()
+    }
 }
 
 /// An [`Observer`] as a trait object.
 pub trait AnyObserver {
     fn before(&mut self, facts: &Facts) -> Option<Judgement>;
+    fn unread(&self) -> Vec<Finding>;
     fn during(&mut self, observation: &Observation, facts: &Facts) -> Judgement;
     fn after(&mut self, facts: &Facts) -> Option<Judgement>;
+    fn node_sensors(&self) -> Vec<(&'static str, f64)>;
 }
 
 impl<O: Observer> AnyObserver for O {
     fn before(&mut self, facts: &Facts) -> Option<Judgement> {
         Observer::before(self, facts)
+    }
+
+    fn unread(&self) -> Vec<Finding> {
+        Observer::unread(self)
     }
 
     fn during(&mut self, observation: &Observation, facts: &Facts) -> Judgement {
@@ -48,6 +70,10 @@ impl<O: Observer> AnyObserver for O {
 
     fn after(&mut self, facts: &Facts) -> Option<Judgement> {
         Observer::after(self, facts)
+    }
+
+    fn node_sensors(&self) -> Vec<(&'static str, f64)> {
+        Observer::node_sensors(self)
     }
 }
 
@@ -67,6 +93,28 @@ pub enum Observation<'o> {
     },
     /// No load is running, so a slow read holds nothing up.
     StageEnded,
+    /// This comes about once a second. A load may be running, so nothing may wait.
+    SecondPassed,
+}
+
+/// Says when an observer should look again in the middle of a long run, so that the journal has what it saw if the node
+/// dies. That is every two minutes or so, between two stages.
+#[derive(Default)]
+pub struct Recheck {
+    last_at_seconds: f64,
+}
+
+impl Recheck {
+    const PERIOD_SECONDS: f64 = 120.0;
+
+    pub fn is_due(&mut self, observation: &Observation, facts: &Facts) -> bool {
+        let has_waited = facts.elapsed_seconds - self.last_at_seconds > Self::PERIOD_SECONDS;
+        let is_due = has_waited && matches!(observation, Observation::StageEnded);
+        if is_due {
+            self.last_at_seconds = facts.elapsed_seconds;
+        }
+        is_due
+    }
 }
 
 /// What the worker that monitors a GPU sends.
@@ -106,6 +154,8 @@ pub struct Facts<'f> {
     pub kernel_log: Option<&'f KernelLog>,
     pub withheld: &'f Withheld,
     pub elapsed_seconds: f64,
+    /// Whether the user wants the run to end, which a long wait must ask now and then.
+    pub is_interrupted: fn() -> bool,
 }
 
 impl<'f> Facts<'f> {

@@ -9,7 +9,7 @@ use super::text::{print_json, print_line, row, table};
 use super::{Exit, Failure};
 use crate::facts::discovery::GpuDiscovery;
 use crate::facts::logs::KernelLog;
-use crate::facts::{Card, Inventory, Root};
+use crate::facts::{Card, Devices, Inventory, Root};
 use crate::image::Payload;
 use crate::model::Metric;
 use crate::report::folder;
@@ -49,6 +49,11 @@ impl Source {
     }
 
     pub fn inventory(&self) -> Result<Inventory, Failure> {
+        Ok(self.described_node()?.inventory)
+    }
+
+    /// The node, with what the GPU driver says.
+    fn described_node(&self) -> Result<NodeContext, Failure> {
         let mut node = self.node()?;
         // A capture has what the GPU driver said. Otherwise the driver of this machine is asked.
         if node.root.capture().is_none()
@@ -56,7 +61,7 @@ impl Source {
         {
             node.ask_driver();
         }
-        Ok(node.inventory)
+        Ok(node)
     }
 }
 
@@ -108,7 +113,7 @@ fn print(inventory: &Inventory) {
     rows.extend(inventory.dimms.iter().flatten().map(|dimm| {
         let speed = dimm.megatransfers.map(|speed| format!("{speed} MT/s"));
         let facts = [Some(gibibytes(Some(dimm.bytes))), speed, dimm.part_number.clone(), dimm.serial.clone()];
-        vec![format!("DIMM {}", dimm.locator), Vec::from_iter(facts.into_iter().flatten()).join(", ")]
+        vec![format!("DIMM {}", dimm.locator), joined(facts)]
     }));
     rows.extend(host.versions.iter().map(|(name, version)| row([name, version])));
     let governors =
@@ -147,12 +152,66 @@ fn print(inventory: &Inventory) {
     ));
 }
 
+fn joined(facts: impl IntoIterator<Item = Option<String>>) -> String {
+    Vec::from_iter(facts.into_iter().flatten()).join(", ")
+}
+
+fn print_devices(Devices { bmc, drive_health, transceivers }: &Devices) {
+    let controller = [
+        bmc.firmware.as_ref().map(|firmware| format!("firmware {firmware}")),
+        bmc.watts.map(|watts| format!("the node draws {watts} W")),
+        bmc.log_entries.map(|entries| format!("{entries} entries in its log")),
+        bmc.error.clone(),
+    ];
+    let mut rows = vec![row(["BMC", &joined(controller)])];
+    for fru in &bmc.frus {
+        let facts = [&fru.maker, &fru.model, &fru.part_number, &fru.serial];
+        rows.push(row([&format!("FRU {}", fru.name), &joined(facts.map(Clone::clone))]));
+    }
+    for sensor in &bmc.sensors {
+        let value = sensor.value.map(|value| format!("{value} {}", sensor.unit));
+        let states = sensor.states.filter(|&states| states != 0 || value.is_none());
+        let facts = [
+            value,
+            states.map(|states| format!("states {states:#06x}")),
+            sensor.states.is_none().then(|| "no reading".into()),
+        ];
+        rows.push(row([&format!("sensor {}", sensor.name), &joined(facts)]));
+    }
+    for (name, health) in drive_health {
+        let facts = [
+            health.celsius.map(|celsius| format!("{celsius} °C")),
+            Some(format!(
+                "{} hours, {}% worn, {} media errors",
+                health.power_on_hours, health.wear_percent, health.media_errors
+            )),
+            (health.warnings != 0).then(|| format!("critical warning {:#04x}", health.warnings)),
+        ];
+        rows.push(row([&format!("drive {name}"), &joined(facts)]));
+    }
+    for (name, module) in transceivers {
+        let celsius = module.celsius.values.first().map(|celsius| format!("{celsius:.0} °C"));
+        let facts = [module.maker.clone(), module.part_number.clone(), module.serial.clone(), celsius];
+        rows.push(row([&format!("transceiver {name}"), &joined(facts)]));
+    }
+    print_line(&format!("\n{}", table(&rows, &[])));
+}
+
 pub fn run(options: &Options) -> Result<Exit, Failure> {
-    let inventory = options.source.inventory()?;
+    #[derive(serde::Serialize)]
+    struct Both {
+        #[serde(flatten)]
+        inventory: Inventory,
+        #[serde(flatten)]
+        devices: Devices,
+    }
+    let NodeContext { root, inventory, .. } = options.source.described_node()?;
+    let devices = Devices::read(&root, &inventory);
     if options.json {
-        print_json(&inventory)
+        print_json(&Both { inventory, devices });
     } else {
-        print(&inventory)
+        print(&inventory);
+        print_devices(&devices);
     }
     Ok(Exit::Pass)
 }
@@ -185,6 +244,7 @@ pub fn capture(options: &CaptureOptions) -> Result<Exit, Failure> {
     };
     node.root.bus_gpus(node.inventory.pci_devices.as_deref().unwrap_or_default());
     node.root.counters(&node.inventory);
+    Devices::read(&node.root, &node.inventory);
     KernelLog::open(&node.root);
     let mut capture = node.root.end_capture();
     capture.gpus = gpus;

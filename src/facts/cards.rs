@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::nvme::block_device;
 use super::pci::DEVICES;
 use super::{PciDevice, Port, Role, Root};
 use crate::model::{PartId, PartKind, PciAddress};
@@ -98,6 +99,9 @@ pub struct Card {
     pub driver: Option<String>,
     pub numa_node: Option<u32>,
     pub bytes: Option<u64>,
+    /// The block devices of a drive's namespaces, like `nvme0n1`.
+    #[serde(skip)]
+    pub block_devices: Vec<String>,
     /// The number of a GPU's NVLinks or xGMI links that are up.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub peer_links: Option<u32>,
@@ -173,15 +177,18 @@ impl Root {
         };
         let folder = format!("{folder}/nvme/{name}");
         let text = |file: &str| self.text(format!("{folder}/{file}"));
-        let namespaces = self.list(&folder).into_iter().filter(|entry| entry.starts_with("nvme"));
-        let sectors = namespaces.filter_map(|namespace| self.number::<u64>(format!("{folder}/{namespace}/size")));
+        let namespaces = Vec::from_iter(self.list(&folder).into_iter().filter(|entry| entry.starts_with("nvme")));
+        let sectors =
+            namespaces.iter().filter_map(|namespace| self.number::<u64>(format!("{folder}/{namespace}/size")));
         let bytes = sectors.reduce(u64::saturating_add).map(|sectors| sectors.saturating_mul(512));
+        let block_devices = namespaces.iter().filter_map(|namespace| block_device(namespace)).collect();
         Some(Card {
             name,
             model: text("model"),
             serial: text("serial"),
             firmware: text("firmware_rev"),
             bytes,
+            block_devices,
             ..drive
         })
     }

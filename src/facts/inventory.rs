@@ -121,6 +121,16 @@ impl Inventory {
         }
     }
 
+    /// Whether both are of one machine. Many share a placeholder for a serial number, so a NIC must match too.
+    pub fn is_same_node_as(&self, other: &Self) -> bool {
+        let mut addresses = self.nics.iter().filter(|nic| nic.uuid.is_some()).peekable();
+        let shares_a_nic =
+            addresses.peek().is_none() || addresses.any(|nic| other.nics.iter().any(|own| own.uuid == nic.uuid));
+        self.host.serial == other.host.serial
+            && (self.host.serial.is_some() || self.host.name == other.host.name)
+            && shares_a_nic
+    }
+
     pub fn has_amd_gpu(&self) -> bool {
         self.gpus.iter().any(|gpu| gpu.vendor.as_deref() == Some("amd"))
     }
@@ -163,6 +173,11 @@ impl Inventory {
             Some(if device.is_of_class("0207") { "InfiniBand" } else { "Ethernet" })
         };
         nic.ports.first().and_then(|port| port.link_layer.as_deref()).or_else(by_class)
+    }
+
+    pub fn ethernet_interfaces(&self) -> impl Iterator<Item = (&Card, &String)> {
+        let nics = self.nics.iter().filter(|nic| self.link_layer(nic) == Some("Ethernet"));
+        nics.flat_map(|nic| nic.interfaces.iter().map(move |interface| (nic, interface)))
     }
 
     /// Gives the NICs and ports the roles that they had earlier, so that a rail that has died since is still a rail.

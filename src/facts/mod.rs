@@ -1,10 +1,13 @@
 //! Facts read from the machine's sysfs, procfs and SMBIOS, or from a copy of them. Nothing here judges.
 
+pub mod bmc;
 mod capture;
 mod cards;
 mod counters;
 mod cpu_list;
+mod devices;
 pub mod discovery;
+mod ethtool;
 pub mod gpu;
 mod gpu_metrics;
 mod host;
@@ -14,13 +17,16 @@ mod limits;
 pub mod logs;
 mod memory;
 mod nics;
+mod nvme;
 mod nvswitch_bridge;
 mod pci;
 mod plausible;
+mod replies;
 mod root;
 mod settings;
 mod slots;
 mod smbios;
+pub mod transceiver;
 mod vpd;
 #[cfg(test)]
 mod wild_number_tests;
@@ -31,12 +37,17 @@ pub use capture::Error as CaptureError;
 pub use cards::{Card, Kind};
 pub use counters::Counter;
 pub use cpu_list::CpuList;
+pub use devices::Devices;
+pub use ethtool::FecCounts;
+#[cfg(test)]
+pub use ethtool::fec_reply;
 pub use gpu_metrics::GpuMetrics;
 pub use host::{Activity, VERSIONS};
 pub use inventory::{DriverFacts, Hop, Inventory};
 pub use kfd::KfdCard;
 pub use limits::{allowed_cpus, cpu_quota, is_in_memory, lockable_bytes, pin_to, raise_limit, usable_memory_bytes};
 pub use nics::{Port, Role};
+pub use nvme::DriveHealth;
 pub use pci::{BusGpu, PciDevice, Vendor};
 pub use root::Root;
 pub use settings::{NETWORK_PREFIXES, NcclFile, Variable};

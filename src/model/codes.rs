@@ -139,6 +139,20 @@ codes! {
         "Have this socket's DIMMs counted and reseated, and check their speed in the BIOS.";
     DiskError "disk-error" Fail "A disk failed, or gave back other data than was written."
         "Have the drive that holds this folder replaced.";
+    DriveFailing "drive-failing" Fail "An NVMe drive's own health log says that it is failing or too hot."
+        "Have this drive replaced. If it is only too hot, have its airflow checked first.";
+    DriveError "drive-error" Fail "An NVMe drive could not read some of its blocks, or gave different data for them."
+        "Have this drive replaced.";
+    PsuFailed "psu-failed" Fail "The BMC says that a power supply has failed, or is about to."
+        "Have this power supply reseated, or replaced.";
+    FanFailed "fan-failed" Fail "The BMC says that a fan has stopped or is far too slow."
+        "Have this fan reseated, or replaced.";
+    SensorCritical "sensor-critical" Fail "One of the BMC's temperatures or voltages is past its maker's critical limit."
+        "Have the part that this sensor watches, and its cooling, checked. Send this report to the vendor.";
+    BmcError "bmc-error" Fail "The BMC reported a hardware error of a processor, a DIMM, a bus or a drive bay."
+        "Look the event up on the BMC's own page, which names the part, and have that replaced.";
+    TransceiverAlarm "transceiver-alarm" Fail "A rail's transceiver is past its own alarm limit for light or temperature."
+        "If it receives too little light, have the fibre cleaned and the far end checked. Otherwise have it replaced.";
     NcclRejected "nccl-rejected" Fail "NCCL would refuse its topology file."
         REWRITE;
     NcclIgnored "nccl-ignored" Fail "NCCL would pass over its topology file, or a part of it, in silence."
@@ -215,6 +229,8 @@ codes! {
         "Give each RoCE interface an address, and routes to its peers. If jobs use a certain GID, give NCCL_IB_GID_INDEX in a profile.";
     PortUnreachable "port-unreachable" Incomplete "An active port reaches none of the node's other ports."
         "Have its cable and its switch port checked. If it is on a fabric of its own, leave it out with --uncabled.";
+    PsuNoInput "psu-no-input" Incomplete "A power supply has no input, or lost it during the run."
+        "Check its cord, its outlet and its breaker, and run again. If those are sound, have the power supply replaced.";
     NodeAbsent "node-absent" Incomplete "A node never joined the run across nodes."
         "Read that node's own report or the launcher's log, and run again with it.";
     NodeLost "node-lost" Incomplete "A node left the run across nodes midway."
@@ -226,7 +242,7 @@ codes! {
     Interrupted "interrupted" Incomplete "A signal ended the run early."
         "Run again, to the end.";
     RunDied "run-died" Incomplete "The journal ends before the run does."
-        "Find out from the BMC's and the kernel's logs why the node or the run stopped. A node that dies under load has a power or cooling fault.";
+        "Find out from the BMC's and the kernel's logs why the node or the run stopped; `qualify recover` on the node itself reads the BMC's. A node that dies under load has a power or cooling fault.";
     BlockedByEarlierFault "not-tested" Incomplete "An earlier finding kept this part from being tested."
         "Deal with the finding that kept it from being tested, and run again.";
 
@@ -244,6 +260,16 @@ codes! {
         "Check the airflow and the inlet temperature.";
     PoorCooling "poor-cooling" Warn "A GPU warms far more under load than those like it."
         "Check its fans or its coolant's flow. If those are sound, have its heat sink mounted again.";
+    InletHot "inlet-hot" Warn "The air that enters the node is too hot. Past the BMC's critical limit, that makes the run incomplete."
+        "Cool the room, or close the gaps that let exhaust air round to the front, and run again.";
+    BmcWarning "bmc-warning" Warn "The BMC reported a state that may point at hardware."
+        "Look at this sensor on the BMC's own page, and run the burn-in.";
+    BmcUnread "bmc-unread" Warn "The BMC was too slow or stopped answering, so some of its evidence is missing."
+        "Reset the BMC, as with `ipmitool mc reset cold`, and run again.";
+    DriveWorn "drive-worn" Warn "An NVMe drive is not new. Past the profile's limits or its own rated life, that fails."
+        "If it was sold as new, ask the vendor for another.";
+    TransceiverWarning "transceiver-warning" Warn "A transceiver is past its own warning limit for light or temperature."
+        "Have the fibre cleaned and the airflow checked, and run the burn-in.";
     PcieSlot "pcie-slot" Warn "A card's slot is slower or narrower than the card."
         "Check the slot and its BIOS setting. If this is by design, give the link in the profile.";
     PcieReplays "pcie-replays" Warn "A PCIe link had to repeat unusually many packets."
@@ -314,6 +340,10 @@ codes! {
     NotCalibrated "not-calibrated" Info "There are no tight floors for this model or these sizes."
         "For a tight limit, put floors from a known-good node into a profile.";
     OptionalSkipped "untested" Info "Something optional was not tested."
+        "None.";
+    NotRead "not-read" Info "The BMC, a drive or a transceiver could not be read."
+        "Run as root on the host itself, with the device's driver loaded. A profile's must_read insists on it.";
+    BmcNote "bmc-note" Info "The BMC's log holds earlier events, or one that needs no action."
         "None.";
     Display "gpu-draws" Info "A GPU drives a display, or a program draws on it."
         "For speeds that can be judged, stop the desktop or leave this GPU out with --gpu.";

@@ -68,6 +68,9 @@ pub struct Expected {
     pub link_layer: Option<String>,
     /// The least rate of a NIC's ports.
     pub gigabits: Option<f64>,
+    /// The most hours that a drive may have been powered for, and the most of its rated life that it may have used.
+    pub most_hours: Option<u64>,
+    pub most_wear_percent: Option<u8>,
     /// The number of NICs in one class of `other_nics`.
     pub count: Option<u32>,
     /// The places of those NICs.
@@ -192,6 +195,8 @@ impl Profile {
                 ("power_held_percent", expected.power_held_percent.is_some(), Kind::Gpu),
                 ("nvlinks", expected.peer_links.is_some(), Kind::Gpu),
                 ("nic_on_same_switch", expected.nic_on_same_switch.is_some(), Kind::Gpu),
+                ("most_hours", expected.most_hours.is_some(), Kind::Drive),
+                ("most_wear_percent", expected.most_wear_percent.is_some(), Kind::Drive),
                 ("link_layer", expected.link_layer.is_some(), Kind::Nic),
                 ("gigabits", expected.gigabits.is_some(), Kind::Nic),
             ] {

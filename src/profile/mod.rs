@@ -85,6 +85,15 @@ impl Default for Sizes {
     }
 }
 
+/// The devices that only root can read, and that a run does without unless the profile says otherwise.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Readout {
+    Bmc,
+    Drives,
+    Transceivers,
+}
+
 /// What the node should be. A platform's file is a profile too. docs/profiles.md gives the keys.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -106,6 +115,9 @@ pub struct Profile {
     pub numa_nodes: Option<u32>,
     pub dimms: Option<u32>,
     pub memory_gib: Option<u32>,
+    pub power_supplies: Option<u32>,
+    /// What must be read for the run to be complete.
+    pub must_read: Vec<Readout>,
     pub gpu: Expected,
     pub nvswitch: Expected,
     pub nic: Expected,

@@ -27,12 +27,21 @@ impl Report {
         }
     }
 
+    /// A virtual machine has none of these devices of its own, so there it goes without saying.
+    fn unread_sentence(&self) -> Option<String> {
+        let notes = self.checks.iter().flat_map(|check| &check.findings).filter(|finding| finding.is(Code::NotRead));
+        let unread = BTreeSet::from_iter(notes.filter_map(|note| Some(note.about.split_once(':')?.0)));
+        let names = Vec::from_iter(unread).join(", ").replace("bmc", "BMC");
+        (!names.is_empty() && !self.inventory.host.is_virtual).then(|| format!("Not read in full: {names}."))
+    }
+
     /// `has_order` says whether a profile of the user's stated the node's parts.
     pub fn describe_verdict(&self, has_order: bool) -> String {
         let find = |code| self.checks.iter().flat_map(|check| &check.findings).find(|finding| finding.is(code));
         let has = |code| find(code).is_some();
         let caveats = [
             (self.verdict == Verdict::Pass && !self.causes().is_empty(), "There are warnings."),
+            (has(Code::InletHot), "The air at its inlet was too hot."),
             (!self.run.left_out_gpus.is_empty(), "Only the chosen GPUs were tested."),
             (self.run.shortened, "The burn was shortened."),
             (has(Code::LightLoad), "The burn was not a full load."),
@@ -42,6 +51,7 @@ impl Report {
         ];
         let mut sentences = vec![self.verdict_sentence()];
         sentences.extend(caveats.into_iter().filter(|(holds, _)| *holds).map(|(_, caveat)| caveat.to_owned()));
+        sentences.extend(self.unread_sentence());
         sentences.extend(find(Code::KernelFallback).map(|fallback| fallback.message.clone()));
         sentences.join(" ")
     }

@@ -47,7 +47,9 @@ fn distinct<T: PartialEq>(items: impl Iterator<Item = T>) -> Vec<T> {
 }
 
 fn tables<'r>(check: &'r CheckResult, report: &Report) -> Vec<Table<'r>> {
-    let mut parts = distinct(check.metrics.iter().filter(|metric| metric.peer.is_none()).map(|metric| &metric.part));
+    // A BMC's hundreds of sensors would fill pages, and are left to report.json.
+    let is_shown = |metric: &&Metric| metric.peer.is_none() && metric.part.kind() != PartKind::Bmc;
+    let mut parts = distinct(check.metrics.iter().filter(is_shown).map(|metric| &metric.part));
     parts.sort_unstable();
     parts.chunks(MOST_COLUMNS).map(|parts| table(check, parts, report)).collect()
 }

@@ -151,7 +151,7 @@ impl Report {
                     .filter(|finding| finding.is(Code::BlockedByEarlierFault)),
             );
         }
-        causes.sort_by_key(|finding| std::cmp::Reverse(finding.effect));
+        causes.sort_by_key(|finding| (finding.is(Code::BlockedByEarlierFault), std::cmp::Reverse(finding.effect)));
         causes
     }
 

@@ -14,7 +14,7 @@ const HEIGHT: f32 = 110.0;
 const MOST_POINTS: usize = 400;
 
 /// The series that are drawn, with their titles.
-const CHARTS: [(&str, &str); 10] = [
+const CHARTS: [(&str, &str); 12] = [
     ("power_watts", "GPU power, W"),
     ("celsius", "GPU temperature, °C"),
     ("memory_celsius", "Memory temperature, °C"),
@@ -23,6 +23,8 @@ const CHARTS: [(&str, &str); 10] = [
     ("utilisation_percent", "GPU utilisation, %"),
     ("slowed_percent", "Slowed by heat or power brake, % of time"),
     ("ecc_corrected", "Corrected ECC errors"),
+    ("inlet_celsius", "Inlet temperature, °C"),
+    ("node_watts", "The node's power, W"),
     ("cpu_percent", "CPU use, %"),
     ("network_mb_per_second", "Network, MB/s"),
 ];

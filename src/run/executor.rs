@@ -35,6 +35,8 @@ pub struct Executor {
     monitor: Monitor,
     observers: Observers,
     telemetry: Option<Telemetry>,
+    /// When the observers were last told that a second had passed.
+    second_passed_at: f64,
     /// The GPUs that get no more work.
     retired: BTreeSet<PartId>,
 }
@@ -118,6 +120,7 @@ impl Executor {
             floors: None,
             monitor: Monitor::default(),
             telemetry: None,
+            second_passed_at: 0.0,
             retired: BTreeSet::new(),
         }
     }
@@ -259,12 +262,25 @@ impl Executor {
             events.iter().for_each(|event| self.take_monitor_event(&gpu, event, sink));
         }
         self.read_kernel_log(sink);
+        self.keep_time(sink);
+        event
+    }
+
+    /// Tells the observers of each second that passes, and passes each point of telemetry on.
+    fn keep_time(&mut self, sink: &mut dyn Sink) {
+        let now = self.node.elapsed_seconds();
+        if now - self.second_passed_at >= 1.0 {
+            self.second_passed_at = now;
+            self.observe(&Observation::SecondPassed, sink);
+        }
         if let Some(telemetry) = &mut self.telemetry
-            && let Some(point) = telemetry.take_point(self.node.elapsed_seconds(), || self.node.root.activity())
+            && let Some(mut point) = telemetry.take_point(now, || self.node.root.activity())
         {
+            for (name, value) in self.observers.node_sensors() {
+                point.entry(NODE.clone()).or_default().insert(name.into(), value as f32);
+            }
             sink.telemetry(point);
         }
-        event
     }
 
     fn take_monitor_event(&mut self, gpu: &PartId, event: &MonitorEvent, sink: &mut dyn Sink) {

@@ -144,6 +144,7 @@ impl NodeContext {
             kernel_log: self.kernel_log.as_ref(),
             withheld: &self.withheld,
             elapsed_seconds: self.elapsed_seconds(),
+            is_interrupted: super::interrupt::is_requested,
         }
     }
 

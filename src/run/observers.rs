@@ -40,6 +40,7 @@ impl Observers {
             let judgement = observer.before(facts);
             let is_applicable = judgement.is_some();
             sink.judged(meta, of_chosen_parts(judgement.unwrap_or_default(), facts));
+            sink.judged(meta, Judgement::from_iter(observer.unread()));
             sink.ran(meta, 0.0, is_applicable, meta.timing == Timing::Once);
         }
     }
@@ -66,6 +67,11 @@ impl Observers {
             // Only the check that guards the GPUs has had workers all this time.
             sink.ran(meta, if meta.gpus == GpuUse::Guards { seconds } else { 0.0 }, is_applicable, true);
         }
+    }
+
+    /// The latest values for the node's charts.
+    pub fn node_sensors(&self) -> Vec<(&'static str, f64)> {
+        self.all.iter().flat_map(|running| running.observer.node_sensors()).collect()
     }
 
     fn watching(&mut self) -> impl Iterator<Item = &mut Running> {

@@ -7,6 +7,7 @@ use std::time::Instant;
 use super::journal::{self, Entry, Record, Writer};
 use super::supervisor::Journal;
 use super::{Error, ReportBuilder};
+use crate::facts::Root;
 use crate::input::MIB;
 use crate::model::Suite;
 use crate::report::keys::{Signer, fingerprint, random_bytes};
@@ -177,6 +178,7 @@ pub fn recover(folder: &Path, out: &Path, signer: &Signer) -> Result<Written, Er
     }
     let mut builder = ReportBuilder::from_iter(journal.records);
     builder.cut_short();
+    builder.add_what_the_node_kept(&Root::live());
     let mut report = builder.report();
     let run = &mut report.run;
     run.departures.push(format!("recovered from a journal signed by {journal_signer}"));

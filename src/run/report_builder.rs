@@ -7,7 +7,8 @@ use super::parts;
 use super::telemetry::Point;
 use crate::check::speeds::Comparison;
 use crate::check::{answers, causes, cooling};
-use crate::facts::Inventory;
+use crate::checks;
+use crate::facts::{Inventory, Root};
 use crate::model::CHECKED_LOAD;
 use crate::model::PartId;
 use crate::model::{Code, Effect, Finding, Judgement, Metric, NODE, OutputDigest, Part, format_duration};
@@ -146,6 +147,23 @@ impl ReportBuilder {
     pub fn cut_short(&mut self) {
         if let Some(last) = self.checks.last_mut() {
             last.finished = false;
+        }
+    }
+
+    /// Has each check judge what the node has kept of a run that died, if `root` is that very node.
+    pub fn add_what_the_node_kept(&mut self, root: &Root) {
+        if self.ended.is_some() || self.run.replayed || !self.inventory.is_same_node_as(&Inventory::read(root)) {
+            return;
+        }
+        for check in Vec::from_iter(self.checks.iter().filter_map(|check| checks::find(&check.id))) {
+            let judgement = (check.after_death)(&self.parts, root);
+            if !judgement.is_empty() {
+                self.run.departures.push(format!("{} was read again after the journal's end", check.meta.id));
+                self.apply(&Record {
+                    at: self.run.seconds,
+                    entry: Entry::Judged { check: check.meta.id.into(), judgement },
+                });
+            }
         }
     }
 

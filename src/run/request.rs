@@ -10,7 +10,7 @@ use crate::net::fabric::FabricJob;
 use crate::profile::{Profile, Sizes};
 
 /// This is raised whenever a suite's checks, sizes or times change.
-pub const SUITE_VERSION: u32 = 3;
+pub const SUITE_VERSION: u32 = 4;
 
 #[derive(Clone, Debug, Default)]
 pub struct Request {

@@ -115,7 +115,7 @@ mod tests {
             Vec::from_iter(request.stages(has_gpu).iter().filter(|stage| stage.checks.len() > 1).map(ids))
         };
         let all = Request::default();
-        assert_eq!(shared(&all, true), ["gpu.gemm host.cpu host.memory-test host.disk net.plugin"]);
+        assert_eq!(shared(&all, true), ["gpu.gemm host.cpu host.memory-test host.disk host.drives net.plugin"]);
         assert_eq!(shared(&all, false), [""; 0]);
         let no_gemms = Request { skip: vec!["gpu.gemm".into()], ..Request::default() };
         assert!(shared(&no_gemms, true).is_empty() && no_gemms.stages(true).iter().any(|stage| stage.has("host.cpu")));

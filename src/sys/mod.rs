@@ -7,17 +7,20 @@ pub mod cublaslt;
 pub mod cuda;
 pub mod cudnn;
 mod declare;
+pub mod ethtool;
 #[cfg(test)]
 pub mod header_check;
 pub mod hip;
 pub mod hipblaslt;
 pub mod ibverbs;
+pub mod ipmi;
 pub mod nccl;
 pub mod nccl_net;
 #[cfg(test)]
 mod nccl_plugin_tests;
 pub mod nccl_tuner;
 pub mod nvcuvid;
+pub mod nvme;
 pub mod ofi_plugin;
 
 pub use declare::{Called, DevicePointer, Handle};

@@ -167,6 +167,7 @@ fn captures() {
             discovery: None,
             kernel_log: None,
             elapsed_seconds: 0.0,
+            is_interrupted: || false,
         };
         for check in CHECKS {
             if let Kind::Observer(new) = check.kind {

@@ -5,3 +5,4 @@ mod formats;
 mod node;
 mod outcome;
 mod shipped;
+mod smbios;

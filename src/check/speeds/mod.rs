@@ -48,6 +48,7 @@ fn noun(kind: PartKind) -> &'static str {
         PartKind::Gpu => "GPU",
         PartKind::Nic | PartKind::Plugin => "port",
         PartKind::Disk => "disk",
+        PartKind::Drive => "drive",
         _ => "part",
     }
 }
@@ -58,6 +59,9 @@ fn action(kind: PartKind) -> Option<&'static str> {
         PartKind::Gpu | PartKind::Nic => None,
         PartKind::Disk => Some(
             "Rule out other load on the disk, and check that the folder lies on the drive that was meant. If it is still slow, have the drive replaced.",
+        ),
+        PartKind::Drive => Some(
+            "Rule out other load on the drive, and check its PCIe link and temperature in this report. If it is still slow, have it replaced.",
         ),
         PartKind::Plugin => Some("Rule out other load on the host, and check the plugin, its libfabric and the NIC."),
         _ => Some(

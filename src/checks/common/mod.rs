@@ -9,3 +9,4 @@ pub mod nccl;
 pub mod peer_access;
 pub mod products;
 pub mod training;
+pub mod unread;

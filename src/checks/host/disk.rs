@@ -10,6 +10,7 @@ use rustix::fs::{Advice, OFlags};
 use serde::{Deserialize, Serialize};
 
 use super::mapping::Mapping;
+use super::threads::rate;
 use crate::check::{
     Meta, Overlap, Plan, PlanContext, RateKind, Report, Resource, Settings, Worker, WorkerGroup, Workload, names,
 };
@@ -119,17 +120,6 @@ impl Scratch {
         }
         Ok(reads as f64)
     }
-}
-
-/// Runs `work` on all files at once, and returns the sum of what it returns for each second that this took.
-fn rate(files: &mut [Scratch], work: impl Fn(&mut Scratch) -> io::Result<f64> + Sync) -> io::Result<f64> {
-    let started = Instant::now();
-    let work = &work;
-    let done: io::Result<f64> = std::thread::scope(|scope| {
-        let threads: Vec<_> = files.iter_mut().map(|file| scope.spawn(move || work(file))).collect();
-        threads.into_iter().map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))).sum()
-    });
-    Ok(done? / started.elapsed().as_secs_f64())
 }
 
 fn test(folder: &Path, seconds: f64, &Worker { seed, plant, .. }: &Worker) -> io::Result<Speeds> {

@@ -3,6 +3,7 @@
 pub mod burn;
 pub mod cpu;
 pub mod disk;
+pub mod drives;
 mod mapping;
 pub mod memory_bandwidth;
 pub mod memory_test;

@@ -1,5 +1,6 @@
 //! Runs work on many CPUs at once, and times it.
 
+use std::io;
 use std::sync::Barrier;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
@@ -21,6 +22,17 @@ pub fn on_each_cpu<I: Send, T: Send>(
             .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
             .collect()
     })
+}
+
+/// Runs `work` on all items at once, and returns the sum of what it returns for each second that this took.
+pub fn rate<T: Send>(items: &mut [T], work: impl Fn(&mut T) -> io::Result<f64> + Sync) -> io::Result<f64> {
+    let started = Instant::now();
+    let work = &work;
+    let done: io::Result<f64> = std::thread::scope(|scope| {
+        let threads: Vec<_> = items.iter_mut().map(|item| scope.spawn(move || work(item))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))).sum()
+    });
+    Ok(done? / started.elapsed().as_secs_f64())
 }
 
 /// As many CPUs as can run at once, spread over the machine.

@@ -1,12 +1,10 @@
 //! The growth of error counters over the run. What they held before is history, and kept apart.
 
-use crate::check::{Facts, Meta, Observation, Observer, Timing};
+use crate::check::{Facts, Meta, Observation, Observer, Recheck, Timing};
 use crate::checks::gpu::health::allowed_replays;
 use crate::facts::{Card, Counter, Inventory, Role};
 use crate::model::{Code, Finding, Judgement, Keep, NODE, PartId};
 
-/// A long run reads the counters as it goes, so that their growth is in the journal if the node dies.
-const PERIOD_SECONDS: f64 = 120.0;
 /// InfiniBand allows one bit in 10^12 to be wrong, which on the fastest links is about this many a second.
 const PORT_ERRORS_PER_SECOND: f64 = 0.8;
 
@@ -92,7 +90,7 @@ pub struct Counters {
     /// The node as it was at the start, which says whose counters are read.
     inventory: Inventory,
     at_start: Vec<Counter>,
-    read_at_seconds: f64,
+    recheck: Recheck,
 }
 
 impl Observer for Counters {
@@ -106,7 +104,7 @@ impl Observer for Counters {
         Self {
             inventory: facts.inventory.clone(),
             at_start: facts.root.counters(facts.inventory),
-            read_at_seconds: 0.0,
+            recheck: Recheck::default(),
         }
     }
 
@@ -115,8 +113,7 @@ impl Observer for Counters {
     }
 
     fn during(&mut self, observation: &Observation, facts: &Facts) -> Judgement {
-        let is_due = facts.elapsed_seconds - self.read_at_seconds > PERIOD_SECONDS;
-        if is_due && matches!(observation, Observation::StageEnded) {
+        if self.recheck.is_due(observation, facts) {
             self.after(facts).unwrap_or_default()
         } else {
             Judgement::default()
@@ -124,7 +121,6 @@ impl Observer for Counters {
     }
 
     fn after(&mut self, facts: &Facts) -> Option<Judgement> {
-        self.read_at_seconds = facts.elapsed_seconds;
         judge(
             &self.at_start,
             &facts.root.counters(&self.inventory),

@@ -1,6 +1,7 @@
 //! Real servers, simulated from their descriptions in tests/servers/. The suites run on them at their real sizes, so the
 //! shipped floors and deadlines apply.
 
+mod chassis;
 mod corpus;
 mod description;
 mod driver;

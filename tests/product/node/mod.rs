@@ -1,6 +1,7 @@
 //! The checks of a node's facts, on copies of its files. They need no GPU driver and no image.
 
 mod files;
+mod locations;
 mod lspci;
 mod rails;
 mod real;

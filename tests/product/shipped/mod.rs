@@ -22,6 +22,7 @@ mod image;
 mod instinct;
 mod interpreted;
 mod libraries;
+mod locations;
 mod node;
 mod opcodes;
 mod overlap;

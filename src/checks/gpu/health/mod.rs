@@ -122,7 +122,7 @@ impl GpuHealth {
                 let held = watched.trial_xids.release(facts.withheld.contains_key(gpu), facts.elapsed_seconds);
                 Some(held.into_iter().flat_map(|number| watched.judge_xid(gpu, number, None, facts).findings).collect())
             }
-            Observation::StageEnded => None,
+            Observation::StageEnded | Observation::SecondPassed => None,
         }
     }
 }
