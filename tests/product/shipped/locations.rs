@@ -1,5 +1,7 @@
 //! A GPU's socket, wherever the GPU is named.
 
+use std::path::PathBuf;
+
 use serde_json::json;
 
 use super::node::{Node, gpu, pci};
@@ -35,11 +37,13 @@ fn the_socket_comes_first_in_the_terminal_the_page_the_exports_and_the_ticket() 
     }
     let short = format!("GPU SXM5 ({})", pci(1));
     node.qualify(&["fleet", "out", "--out", "fleet"]).says(&short);
-    let ticket = node.path("fleet/tickets").join(&names_in(&node.path("fleet/tickets"))[0]);
+    let only_in = |folder: PathBuf| folder.join(&names_in(&folder)[0]);
+    let fleet = only_in(node.path("fleet"));
+    let ticket = only_in(fleet.join("tickets"));
     for (file, words) in [
         (ticket.clone(), "| Location | SXM5 |"),
         (ticket, "| Index in nvidia-smi | 1 |"),
-        (node.path("fleet/fleet.html"), &short),
+        (fleet.join("fleet.html"), &short),
     ] {
         assert!(std::fs::read_to_string(file).unwrap().contains(words), "{words}");
     }
