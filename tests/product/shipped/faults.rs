@@ -35,7 +35,8 @@ fn eight_healthy_gpus_pass() {
     let report = outcome.exits(0).says("PASS: The node and its 8 GPUs passed the accept suite.").report();
     assert_eq!(report.blames(), [""; 0]);
     let not_passed = items(&report.json["checks"]).filter(|check| check["status"] != "pass").map(|check| &check["id"]);
-    let lacking = "node.ports node.nccl-topology node.counters gpu.nccl gpu.dist-inference net.rdma net.collectives";
+    let lacking = "node.ports node.nccl-topology node.counters node.bmc node.drives node.transceivers host.drives gpu.nccl \
+                   gpu.dist-inference net.rdma net.collectives";
     assert_eq!(Vec::from_iter(not_passed), Vec::from_iter(lacking.split(' ').chain(OF_LIBRARIES)));
     for (check, metrics) in [
         ("gpu.gemm", &["fp64_64x64x64", "tf32_64x64x64", "e5m2_64x64x64", "int8_64x64x64"][..]),

@@ -103,7 +103,7 @@ fn text_stays_text_a_partial_run_is_no_pass_and_a_damaged_report_is_left_out() {
             "csv",
             [
                 "\"'=1+1,\"\"<img src=x id=planted>|[a](b) [2J \",r1,",
-                "whole,r2,accept,gpu.gemm,metric,fp64_8192x8192x8192,,gpu:0000:1b:00.0,whole-G0,,55,TFLOP/s,\r\n",
+                "whole,r2,accept,gpu.gemm,metric,fp64_8192x8192x8192,,gpu:0000:1b:00.0,whole-G0,,55,TFLOP/s,,\r\n",
             ],
         ),
         ("junit", ["&quot;&lt;img src=x", "<error message=\"it ran only part of its suite\"/>"]),

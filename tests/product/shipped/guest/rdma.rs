@@ -128,7 +128,7 @@ fn eight_gpus_and_eight_nics_are_planned_for_ten_minutes_or_less() {
     let console = Guest::with(node, &script, "", "").boot("Power down");
     let left_out =
         console.lines().filter(|line| line.contains("will not run")).filter_map(|line| line.split(' ').next());
-    assert_eq!(Vec::from_iter(left_out), OF_LIBRARIES, "{console}");
+    assert_eq!(Vec::from_iter(left_out), [&["host.drives"][..], &OF_LIBRARIES].concat(), "{console}");
     assert_eq!(console.matches("Stand-in GPU").count(), 8, "{console}");
     let time = console.split_once("would take about ").expect(&console).1.split_once('.').unwrap().0;
     println!("The plan comes to {time}.");
