@@ -161,6 +161,12 @@ impl Card {
         format!("{} {}", self.kind.noun(), self.name)
     }
 
+    /// All that the card is called: by its chip, by its driver and by its part number.
+    pub fn model_names(&self) -> String {
+        Vec::from_iter([self.chip_name(), self.model.as_deref(), self.part_number.as_deref()].into_iter().flatten())
+            .join(", ")
+    }
+
     /// Whether both cards are known to be the same product.
     pub fn is_like(&self, other: &Self) -> bool {
         let known = self.id.is_some() || self.model.is_some();

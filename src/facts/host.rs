@@ -18,6 +18,11 @@ pub struct Host {
     pub vendor: Option<String>,
     pub product: Option<String>,
     pub serial: Option<String>,
+    /// The serial numbers of the enclosure and of the mainboard, which a manifest may give in place of the product's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub chassis_serial: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub board_serial: Option<String>,
     pub is_virtual: bool,
     pub memory_bytes: Option<u64>,
     /// The versions of the BIOS, the kernel, the microcode and the drivers.
@@ -105,6 +110,8 @@ impl Root {
             vendor: dmi("sys_vendor"),
             product: dmi("product_name"),
             serial: dmi("product_serial"),
+            chassis_serial: dmi("chassis_serial"),
+            board_serial: dmi("board_serial"),
             is_virtual: has_hypervisor(&cpuinfo),
             memory_bytes: self.memory_bytes(),
             versions: VERSIONS

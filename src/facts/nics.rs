@@ -14,6 +14,22 @@ const ROCE_IDS: [&str; 3] = ["14e4:1750", "14e4:1760", "1dd8:1002"];
 /// The highest rate of one port, in Gb/s, of ConnectX-6, ConnectX-7, BlueField-3, Thor 2 and Pollara.
 const HIGHEST_GIGABITS: [(&str, f64); 5] =
     [("15b3:101b", 200.0), ("15b3:1021", 400.0), ("15b3:a2dc", 400.0), ("14e4:1760", 400.0), ("1dd8:1002", 400.0)];
+/// The names under which the usual chips are sold.
+const CHIP_NAMES: [(&str, &str); 13] = [
+    ("15b3:1017", "NVIDIA Mellanox ConnectX-5"),
+    ("15b3:1019", "NVIDIA Mellanox ConnectX-5 Ex"),
+    ("15b3:101b", "NVIDIA Mellanox ConnectX-6"),
+    ("15b3:101d", "NVIDIA Mellanox ConnectX-6 Dx"),
+    ("15b3:101f", "NVIDIA Mellanox ConnectX-6 Lx"),
+    ("15b3:1021", "NVIDIA Mellanox ConnectX-7"),
+    (CONNECTX_8, "NVIDIA Mellanox ConnectX-8"),
+    ("15b3:a2d6", "NVIDIA Mellanox BlueField-2"),
+    ("15b3:a2dc", "NVIDIA Mellanox BlueField-3"),
+    ("14e4:1750", "Broadcom Thor"),
+    ("14e4:1760", "Broadcom Thor 2"),
+    ("1dd8:1002", "AMD Pensando Pollara"),
+    ("1d0f:efa", "Amazon EFA"),
+];
 const CONNECTX_8: &str = "15b3:1023";
 
 /// What a NIC or a port is for.
@@ -83,6 +99,17 @@ impl Port {
 impl Card {
     pub fn is_efa(&self) -> bool {
         self.id.as_ref().is_some_and(|id| id.starts_with("1d0f:efa"))
+    }
+
+    /// The name under which a NIC's chip is sold, if it is one of the usual ones.
+    pub fn chip_name(&self) -> Option<&'static str> {
+        let id = self.id.as_deref()?;
+        CHIP_NAMES.iter().find(|(start, _)| id.starts_with(start)).map(|(_, name)| *name)
+    }
+
+    /// The names of all the chips that [`Self::chip_name`] knows.
+    pub fn chip_names() -> impl Iterator<Item = &'static str> {
+        CHIP_NAMES.into_iter().map(|(_, name)| name)
     }
 
     /// The rate that one port of this chip can reach. Many boards are sold with less.

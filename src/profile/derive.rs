@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use toml::{Table, Value};
 
-use super::{FORMAT, Platforms, Profile, assign_roles};
+use super::{Capacity, FORMAT, Platforms, Profile, assign_roles};
 use crate::facts::{Card, Inventory, Kind, Port, Role};
 use crate::model::PcieLink;
 use crate::stats;
@@ -26,8 +26,35 @@ fn distinct<'t>(texts: impl Iterator<Item = &'t Option<String>>) -> Option<Value
     (!texts.is_empty()).then(|| Vec::from_iter(texts).into())
 }
 
-/// The cards that the profile will describe. Of the NICs, those are the compute ones.
+/// The drives by their size, with the class that holds most bytes first.
+fn drive_classes(inventory: &Inventory) -> Vec<Vec<&Card>> {
+    let mut classes = BTreeMap::<_, Vec<&Card>>::new();
+    for drive in &inventory.drives {
+        classes.entry(drive.bytes.map(Capacity::spell)).or_default().push(drive);
+    }
+    let mut classes = Vec::from_iter(classes.into_values());
+    classes.sort_by_key(|class| {
+        std::cmp::Reverse(class.iter().filter_map(|drive| drive.bytes).fold(0, u64::saturating_add))
+    });
+    classes
+}
+
+fn other_drives(inventory: &Inventory) -> Option<Value> {
+    let table = |class: &Vec<&Card>| {
+        let mut table = shared_by(class, inventory);
+        table.insert("count".into(), (class.len() as i64).into());
+        Value::Table(table)
+    };
+    Some(Vec::from_iter(drive_classes(inventory).iter().skip(1).map(table)))
+        .filter(|tables| !tables.is_empty())
+        .map(Value::Array)
+}
+
+/// The cards that the profile's main tables will describe. Of the NICs, those are the compute ones.
 fn described_cards(inventory: &Inventory, kind: Kind) -> Vec<&Card> {
+    if kind == Kind::Drive {
+        return drive_classes(inventory).into_iter().next().unwrap_or_default();
+    }
     let is_described = |card: &&Card| card.kind == kind && (kind != Kind::Nic || card.role == Some(Role::Compute));
     inventory.cards().filter(is_described).collect()
 }
@@ -52,6 +79,21 @@ fn shared_by(cards: &[&Card], inventory: &Inventory) -> Table {
     let mut table = Table::new();
     let mut state = |key: &str, value: Option<Value>| table.extend(value.map(|value| (key.to_owned(), value)));
     state("ids", distinct(cards.iter().map(|card| &card.id)));
+    // The ids of the other cards say what they are.
+    let drives = || cards.iter().filter(|card| card.kind == Kind::Drive);
+    state(
+        "models",
+        distinct(drives().map(|drive| &drive.model)).filter(|_| drives().all(|drive| drive.model.is_some())),
+    );
+    state(
+        "capacity",
+        drives()
+            .map(|drive| drive.bytes)
+            .min()
+            .flatten()
+            .filter(|&bytes| bytes >= 1 << 30)
+            .map(|bytes| Capacity::spell(bytes).into()),
+    );
     state("firmware", distinct(cards.iter().map(|card| &card.firmware)));
     let least = |link: fn(&Inventory, &Card) -> Option<PcieLink>| {
         cards.iter().filter_map(|card| link(inventory, card)).reduce(PcieLink::shared_with)
@@ -150,6 +192,7 @@ fn statements(inventory: &Inventory, platforms: &Platforms) -> Statements {
     );
 
     state("other_nics", other_nics(inventory));
+    state("other_drives", other_drives(inventory));
     state("rails", rails(inventory));
     state("required_ports", required_ports(inventory));
 
@@ -157,6 +200,14 @@ fn statements(inventory: &Inventory, platforms: &Platforms) -> Statements {
     state("cpus", counted(inventory.processors.threads));
     state("numa_nodes", counted(inventory.numa_nodes.len()));
     state("dimms", inventory.dimms.as_ref().and_then(|dimms| counted(dimms.len())));
+    state("cpu.models", inventory.processors.name.clone().map(Value::from));
+    // A hypervisor makes its DIMMs up.
+    let dimms = || inventory.dimms.iter().flatten().filter(|_| !inventory.host.is_virtual);
+    state(
+        "dimm.capacity",
+        dimms().map(|dimm| dimm.bytes >> 30).min().filter(|&gib| gib > 0).map(|gib| format!("{gib} GiB").into()),
+    );
+    state("dimm.megatransfers", dimms().map(|dimm| dimm.megatransfers).min().flatten().map(Value::from));
     let bytes = inventory.installed_bytes().or(inventory.host.memory_bytes);
     state("memory_gib", bytes.and_then(|bytes| counted((bytes >> 30) as usize)));
     // The kernel and the drivers belong to whoever runs the test, and not to the order.

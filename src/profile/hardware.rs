@@ -2,53 +2,26 @@
 
 use serde::Deserialize;
 
+use super::accepted::{Accepted, Capacity};
 use super::{Profile, check_range};
 use crate::facts::{Card, Inventory, Kind, VERSIONS};
 use crate::model::{Floor, PciAddress, PcieLink};
 
 /// The fastest PCIe that the processors of today's GPU servers have. A gen 6 card sits behind a switch with a gen 5 uplink.
 const USUAL_HOST_GENERATION: u32 = 5;
+/// The key under `[versions]` of the BMC's firmware, which the host does not show.
+pub const BMC_VERSION: &str = "bmc";
 /// A full load holds a data-centre GPU at 98% of its power limit or more.
 pub const LEAST_POWER_HELD_PERCENT: u32 = 90;
-
-/// The values that a profile accepts, written as one or as a list. An empty list accepts anything.
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(from = "OneOrMany")]
-pub struct Accepted(pub Vec<String>);
-
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected text in quotes, or a list of such")]
-enum OneOrMany {
-    One(String),
-    Many(Vec<String>),
-}
-
-impl From<OneOrMany> for Accepted {
-    fn from(values: OneOrMany) -> Self {
-        Self(match values {
-            OneOrMany::One(value) => vec![value],
-            OneOrMany::Many(values) => values,
-        })
-    }
-}
-
-impl Accepted {
-    pub fn accepts(&self, value: &str) -> bool {
-        self.0.is_empty() || self.0.iter().any(|accepted| accepted.eq_ignore_ascii_case(value))
-    }
-}
-
-impl std::fmt::Display for Accepted {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.0.join(" or "))
-    }
-}
 
 /// What every card of one kind should have. Whatever is left out is taken from the card itself and its siblings.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Expected {
     pub ids: Accepted,
+    pub models: Accepted,
+    /// The least size of a drive, or of a GPU's memory.
+    pub capacity: Option<Capacity>,
     pub firmware: Accepted,
     pub pcie_generation: Option<u32>,
     pub pcie_width: Option<u32>,
@@ -71,14 +44,14 @@ pub struct Expected {
     /// The most hours that a drive may have been powered for, and the most of its rated life that it may have used.
     pub most_hours: Option<u64>,
     pub most_wear_percent: Option<u8>,
-    /// The number of NICs in one class of `other_nics`.
+    /// The number of cards in one class of `other_nics` or `other_drives`.
     pub count: Option<u32>,
-    /// The places of those NICs.
+    /// The places of those cards.
     pub addresses: Vec<PciAddress>,
 }
 
 impl Expected {
-    /// The number of cards that a class of `other_nics` must have.
+    /// The number of cards that a further class must have.
     pub fn members(&self) -> u32 {
         self.count.unwrap_or(self.addresses.len() as u32)
     }
@@ -110,6 +83,23 @@ impl Expected {
     pub fn states_host_link(&self) -> bool {
         self.host_pcie_generation.or(self.host_pcie_width).is_some()
     }
+}
+
+/// What every processor or every power supply should be.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ExpectedModel {
+    pub models: Accepted,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ExpectedDimm {
+    /// Their part numbers.
+    pub models: Accepted,
+    pub capacity: Option<Capacity>,
+    /// The least speed that they must be configured for, in MT/s.
+    pub megatransfers: Option<u32>,
 }
 
 /// The speeds under which a maker or an operator rejects a node of this kind, in GB/s.
@@ -171,18 +161,31 @@ impl Group {
     }
 }
 
+/// The key of the tables of further classes. Only NICs and drives have them.
+pub fn other_classes_key(kind: Kind) -> &'static str {
+    if kind == Kind::Drive { "other_drives" } else { "other_nics" }
+}
+
 impl Profile {
     /// Refuses what could never match, or would be ignored.
     pub(super) fn check_hardware(&self) -> Result<(), String> {
-        const OTHER_NICS: &str = "other_nics";
         let tables = Kind::ALL.into_iter().map(|kind| (kind, kind.key(), self.expected(kind)));
-        for (kind, key, expected) in tables.chain(self.other_nics.iter().map(|class| (Kind::Nic, OTHER_NICS, class))) {
+        let classes = Kind::ALL
+            .into_iter()
+            .flat_map(|kind| self.other_classes(kind).iter().map(move |class| (kind, other_classes_key(kind), class)));
+        for (kind, key, expected) in tables.chain(classes) {
+            let is_class = key != kind.key();
             let is_counted = expected.count.is_some() || !expected.addresses.is_empty();
-            if key == OTHER_NICS && !is_counted {
-                return Err(format!("{OTHER_NICS}: each class needs a count, or the addresses of its NICs"));
-            } else if key != OTHER_NICS && is_counted {
-                return Err(format!("{key}: count and addresses belong under [[{OTHER_NICS}]]"));
+            if is_class && !is_counted {
+                return Err(format!("{key}: each class needs a count, or the addresses of its {}", kind.plural()));
+            } else if !is_class && is_counted {
+                return Err(format!("{key}: count and addresses belong under [[{}]]", other_classes_key(kind)));
             }
+            if expected.capacity.is_some() && ![Kind::Gpu, Kind::Drive].contains(&kind) {
+                return Err(format!("{key}.capacity: this key belongs under [gpu] or [drive]"));
+            }
+            expected.models.check_models(&format!("{key}.models"))?;
+            expected.firmware.check_versions(&format!("{key}.firmware"))?;
             // The last two are for devices that are neither, such as EFA.
             let layers = Accepted(["InfiniBand", "Ethernet", "Unspecified", "Unknown"].map(String::from).into());
             if let Some(layer) =
@@ -214,7 +217,7 @@ impl Profile {
                 id.len() == 9 && id.split(':').all(|half| half.len() == 4 && u16::from_str_radix(half, 16).is_ok())
             };
             if let Some(id) = expected.ids.0.iter().find(|id| !is_id(id)) {
-                return Err(format!("{key}.ids: {id:?} is not a PCI id like 10de:2330"));
+                return Err(format!("{key}.ids: {id:?} is not a PCI id like 10de:2330; names go under models"));
             }
         }
         let marks = &self.pass_marks;
@@ -223,11 +226,17 @@ impl Profile {
         if marks.all_reduce.is_some() != marks.all_reduce_mib.is_some() {
             return Err("pass_marks.all_reduce and pass_marks.all_reduce_mib must be given together".into());
         }
-        match self.versions.keys().find(|name| !VERSIONS.contains(&name.as_str())) {
-            Some(unknown) => {
-                Err(format!("versions.{unknown}: the versions that can be pinned are {}", VERSIONS.join(", ")))
-            }
-            None => Ok(()),
+        for (key, models) in
+            [("cpu", &self.cpu.models), ("dimm", &self.dimm.models), ("power_supply", &self.power_supply.models)]
+        {
+            models.check_models(&format!("{key}.models"))?;
         }
+        self.versions.iter().try_for_each(|(name, accepted)| {
+            if name != BMC_VERSION && !VERSIONS.contains(&name.as_str()) {
+                let known = VERSIONS.join(", ");
+                return Err(format!("versions.{name}: the versions that can be pinned are {known} and {BMC_VERSION}"));
+            }
+            accepted.check_versions(&format!("versions.{name}"))
+        })
     }
 }

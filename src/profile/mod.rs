@@ -1,6 +1,8 @@
 //! What the node should be: a profile that buyer and vendor agree on, and the limits of each GPU model.
 
+mod accepted;
 mod derive;
+mod digest;
 mod hardware;
 mod locations;
 mod models;
@@ -18,8 +20,10 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+pub use accepted::Capacity;
 pub use derive::{Dissent, describe, majority};
-pub use hardware::{Expected, LEAST_POWER_HELD_PERCENT, PassMarks};
+pub use digest::ProfileDigests;
+pub use hardware::{BMC_VERSION, Expected, LEAST_POWER_HELD_PERCENT, PassMarks, other_classes_key};
 pub use locations::locate;
 pub use models::{Conditions, Model, Models};
 pub use network::vendor_plugin_variable;
@@ -28,7 +32,8 @@ pub use platforms::Platforms;
 pub use rails::assign_roles;
 pub use software::{KnownHang, Package, Provider, SoftwareRequirements};
 
-use self::hardware::{Accepted, Group};
+use self::accepted::Accepted;
+use self::hardware::{ExpectedDimm, ExpectedModel, Group};
 use self::network::Network;
 use crate::facts::{Card, Inventory, Kind, Role};
 use crate::image::sha512;
@@ -124,6 +129,11 @@ pub struct Profile {
     /// The classes of NIC for storage and the front end.
     pub other_nics: Vec<Expected>,
     pub drive: Expected,
+    /// The further classes of drive, such as those that the node boots from.
+    pub other_drives: Vec<Expected>,
+    pub cpu: ExpectedModel,
+    pub dimm: ExpectedDimm,
+    pub power_supply: ExpectedModel,
     /// The ports that carry the GPUs' traffic between nodes.
     pub rails: Option<Vec<String>>,
     pub required_ports: Option<Vec<String>>,
@@ -148,6 +158,9 @@ pub struct Profile {
     pub file: String,
     #[serde(skip)]
     pub sha512: String,
+    /// The file's text, with plain line ends.
+    #[serde(skip)]
+    text: String,
     /// What the profile's own file says, without the defaults and without its platform.
     #[serde(skip)]
     table: toml::Table,
@@ -227,21 +240,41 @@ impl Profile {
         let expected = self.expected(card.kind);
         match card.kind {
             Kind::Gpu | Kind::Nvswitch => true,
-            Kind::Nic if self.other_class(card, inventory).is_some() => false,
+            _ if self.other_class(card, inventory).is_some() => false,
             Kind::Nic if card.role == Some(Role::Storage) && self.counts_only_rails(inventory) => false,
             Kind::Nic => expected.fits(card, inventory) && (card.rdma || !expected.ids.0.is_empty()),
             Kind::Drive => expected.fits(card, inventory),
         }
     }
 
-    /// The class of `other_nics` that a NIC belongs to: the one with its address, or else the first that it fits.
-    pub fn other_class(&self, nic: &Card, inventory: &Inventory) -> Option<&Expected> {
-        let has_address = |class: &&Expected| nic.pci.is_some_and(|pci| class.addresses.contains(&pci));
-        let fits = |class: &&Expected| {
-            let is_beside_rails = if nic.rdma { nic.role == Some(Role::Storage) } else { !class.ids.0.is_empty() };
-            is_beside_rails && class.addresses.is_empty() && class.fits(nic, inventory)
+    pub fn other_classes(&self, kind: Kind) -> &[Expected] {
+        match kind {
+            Kind::Nic => &self.other_nics,
+            Kind::Drive => &self.other_drives,
+            Kind::Gpu | Kind::Nvswitch => &[],
+        }
+    }
+
+    /// The further class that a card belongs to: the one with its address, or else the first that it fits.
+    pub fn other_class(&self, card: &Card, inventory: &Inventory) -> Option<&Expected> {
+        let has_address = |class: &&Expected| card.pci.is_some_and(|pci| class.addresses.contains(&pci));
+        let is_like = |class: &Expected, card: &Card| {
+            let has_size = class.capacity.as_ref().zip(card.bytes).is_none_or(|(size, bytes)| size.is_about(bytes));
+            class.fits(card, inventory) && has_size && class.models.accepts_model(&card.model_names())
         };
-        let classes = || self.other_nics.iter().filter(|_| nic.kind == Kind::Nic);
+        let fits = |class: &&Expected| {
+            let has_room = match card.kind {
+                // A class takes no more drives than its count, so that those fitted in place of larger ones stand out.
+                Kind::Drive => {
+                    let earlier = inventory.drives.iter().filter(|other| other.pci < card.pci && is_like(class, other));
+                    (earlier.count() as u32) < class.members()
+                }
+                _ if card.rdma => card.role == Some(Role::Storage),
+                _ => class.ids.is_stated() || class.models.is_stated(),
+            };
+            class.addresses.is_empty() && is_like(class, card) && has_room
+        };
+        let classes = || self.other_classes(card.kind).iter();
         classes().find(has_address).or_else(|| classes().find(fits))
     }
 
@@ -256,6 +289,7 @@ impl Profile {
         let mut profile = Self {
             file: file.to_owned(),
             sha512: sha512(clean.as_bytes()),
+            text: clean,
             table: parse(file, bytes)?,
             is_from_user: true,
             ..parse(file, bytes)?
@@ -333,6 +367,10 @@ mod tests {
             ("network.variables.NCCL_IB_TC = 256", "NCCL_IB_TC is 256"),
             ("network.variables.NCCL_IB_SL = \"high\"", "NCCL_IB_SL is high"),
             ("versions.boot = \"1\"", "versions.boot"),
+            ("versions.nvidia = \"~550\"", "bounds like"),
+            ("drive.capacity = \"3,84 TB\"", "with a point"),
+            ("nic.capacity = \"1 TB\"", "nic.capacity"),
+            ("other_drives = [{ capacity = \"1 TB\" }]", "needs a count"),
             ("layout = [{ gpus = [\"1b:00\"] }]", "not a PCI address"),
         ] {
             assert!(refusal(&format!("format = 1\n{line}")).contains(cause), "{line}");

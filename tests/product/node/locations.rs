@@ -52,7 +52,11 @@ fn corpus_server_s_cards_are_named_by_their_own_slots_and_a_missing_one_by_its_e
         Vec::from_iter(items(&inventory[kind]).map(|card| card["location"].as_str().unwrap_or("?"))).join(", ")
     };
     assert_eq!(locations("gpus"), [28, 24, 23, 27, 25, 21, 26, 22].map(|slot| format!("SLOT {slot}")).join(", "));
-    assert!(locations("drives").starts_with("PCIe SSD in Slot 7 Bay 1, PCIe SSD in Slot 6 Bay 1"), "{}", locations("drives"));
+    assert!(
+        locations("drives").starts_with("PCIe SSD in Slot 7 Bay 1, PCIe SSD in Slot 6 Bay 1"),
+        "{}",
+        locations("drives")
+    );
     assert_eq!(locations("nvswitches"), "?, ?, ?, ?");
     let nic = items(&inventory["nics"]).find(|nic| nic["pci"] == "0000:1a:00.0").unwrap();
     assert_eq!(

@@ -3,6 +3,7 @@
 mod files;
 mod locations;
 mod lspci;
+mod order;
 mod rails;
 mod real;
 mod server;

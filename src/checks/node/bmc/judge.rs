@@ -6,7 +6,7 @@ use super::conditions::{Condition, PRESENT, amount, part_of};
 use super::parts;
 use crate::check::causes::HEAT;
 use crate::facts::bmc::{Error, Event, Reading, SENSOR_SPECIFIC, Sensor, SensorKey, THRESHOLD, Update};
-use crate::model::{Code, Effect, Finding, Judgement, Keep, Metric, NODE, Part, PartId, PartKind};
+use crate::model::{Code, Effect, Finding, Judgement, Keep, Metric, NODE, Part, PartId};
 
 /// The warmest air that ASHRAE's class A2 allows, which is the class of most servers. Some BMCs warn only far above it.
 const WARMEST_INLET_CELSIUS: f64 = 35.0;
@@ -55,8 +55,8 @@ pub fn listed(event: &Event, condition: &Condition) -> String {
 }
 
 impl Judge {
-    pub fn power_supplies(&self) -> usize {
-        self.parts.values().filter(|part| part.is_a(PartKind::Psu) && part.details.contains_key(parts::FITTED)).count()
+    pub fn parts(&self) -> Vec<Part> {
+        self.parts.values().cloned().collect()
     }
 
     /// Passes a part on, unless all that it says has been said. What was known of it before is kept.
@@ -208,7 +208,13 @@ impl Judge {
     pub fn metrics(&self) -> Judgement {
         let mut out = Judgement { metrics: self.extremes.clone(), ..Judgement::default() };
         out.metric(NODE, "sensors_read", self.seen.len() as f64, "sensors", Keep::Highest);
-        out.metric(NODE, "power_supplies", self.power_supplies() as f64, "power supplies", Keep::Highest);
+        out.metric(
+            NODE,
+            "power_supplies",
+            parts::fitted_supplies(&self.parts()).count() as f64,
+            "power supplies",
+            Keep::Highest,
+        );
         out.metric(NODE, "events_added", self.new_events.into(), "events", Keep::Highest);
         out
     }

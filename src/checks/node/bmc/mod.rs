@@ -2,6 +2,7 @@
 
 mod conditions;
 mod judge;
+mod order;
 mod parts;
 #[cfg(test)]
 mod tests;
@@ -35,19 +36,6 @@ pub struct Bmc {
 fn silence(profile: &Profile, message: String) -> Finding {
     let finding = Finding::new(Code::BmcUnread, NODE, &message).about(&message);
     if profile.must_read.contains(&Readout::Bmc) { finding.with_effect(Effect::Incomplete) } else { finding }
-}
-
-fn count_power_supplies(found: usize, profile: &Profile) -> Option<Finding> {
-    let wanted = profile.power_supplies.filter(|&wanted| found < wanted as usize)?;
-    let finding = match found {
-        0 => Finding::new(Code::Unreadable, NODE, "The power supplies could not be counted, which takes the BMC."),
-        _ => Finding::new(
-            Code::PartMissing,
-            NODE,
-            format!("The node should have {wanted} power supplies, and has {found}."),
-        ),
-    };
-    Some(finding.about("power supplies"))
 }
 
 /// What the events since a run began say of its end. `known` has the parts that the run had listed.
@@ -104,7 +92,7 @@ impl Bmc {
         for gap in &self.judge.gaps {
             out.findings.push(unread::finding(Readout::Bmc, profile, format!("The BMC was read in part: {gap}.")));
         }
-        out.findings.extend(count_power_supplies(self.judge.power_supplies(), profile));
+        out.findings.extend(order::judge(&self.judge.parts(), profile));
         if self.judge.has_begun {
             out.append(self.judge.metrics());
         }
@@ -138,7 +126,7 @@ impl Observer for Bmc {
                     facts.profile,
                     format!("The BMC went unread: {error}."),
                 ));
-                self.unread.extend(count_power_supplies(0, facts.profile));
+                self.unread.extend(order::judge(&[], facts.profile));
                 return None;
             }
             error => {

@@ -6,7 +6,7 @@ use crate::model::{Part, PartId, PartKind};
 /// The detail of the BMC that holds the last record of its event log before the run.
 const LAST_EVENT: &str = "last_event";
 /// The detail of a power supply that says that its bay is not empty.
-pub const FITTED: &str = "fitted";
+const FITTED: &str = "fitted";
 
 pub fn controller_id() -> PartId {
     PartKind::Bmc.at(0)
@@ -27,6 +27,10 @@ pub fn mark_among(parts: &[Part]) -> Option<Mark> {
 
 pub fn fitted(power_supply: Part) -> Part {
     power_supply.with_details([(FITTED, Some("yes".into()))])
+}
+
+pub fn fitted_supplies(parts: &[Part]) -> impl Iterator<Item = &Part> {
+    parts.iter().filter(|part| part.details.contains_key(FITTED))
 }
 
 pub fn fru(fru: &Fru) -> Part {

@@ -111,11 +111,21 @@ fn a_bmc_that_falls_silent_costs_only_its_own_evidence() {
 }
 
 #[test]
-fn too_few_power_supplies_fail_and_none_at_all_were_not_counted() {
-    let mut profile = Profile::default();
-    profile.power_supplies = Some(6);
-    let codes = [6, 5, 0].map(|found| count_power_supplies(found, &profile).map(|finding| finding.code));
-    assert_eq!(codes, [None, Some("part-missing".into()), Some("unreadable".into())]);
+fn the_supplies_and_the_firmware_are_held_against_the_order() {
+    let mut parts = watched(Simulated::healthy(), |_| {}).parts;
+    parts.iter_mut().for_each(|part| part.model = Some("PWS-2K08A-1R".into()));
+    for (order, found, without_bmc) in [
+        ("power_supplies = 2\npower_supply.models = 'PWS-2K08A'\nversions.bmc = '>=7.2'", "", "unreadable unreadable"),
+        ("power_supplies = 3", "part-missing", "unreadable"),
+        ("power_supply.models = 'PWS-3K06G'", "wrong-part wrong-part", "unreadable"),
+        ("versions.bmc = '>=7.11'", "wrong-version", "unreadable"),
+        ("", "", ""),
+    ] {
+        let profile = Profile::parse("order.toml", format!("format = 1\n{order}").as_bytes()).unwrap();
+        let codes =
+            |parts| Vec::from_iter(order::judge(parts, &profile).into_iter().map(|finding| finding.code)).join(" ");
+        assert_eq!([codes(&parts), codes(&[])], [found, without_bmc], "{order}");
+    }
 }
 
 #[test]

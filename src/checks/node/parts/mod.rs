@@ -1,10 +1,13 @@
 //! Whether the node has the parts that it should, where it should.
 
+mod models;
+
 use crate::check::{Facts, Meta, Observer, Timing};
 use crate::checks::common::links::locate_down_links;
 use crate::facts::discovery::GpuDiscovery;
 use crate::facts::{Card, Inventory, Kind};
 use crate::model::{Code, Finding, Judgement, Keep, NODE, PartId, PciAddress};
+use crate::profile::{BMC_VERSION, other_classes_key};
 use crate::stats::commonest;
 
 /// Firmware and the kernel keep some memory to themselves.
@@ -40,22 +43,24 @@ fn count_cards(facts: &Facts, kind: Kind, out: &mut Judgement) {
     }
 }
 
-fn count_other_nics(Facts { inventory, profile, .. }: &Facts, out: &mut Judgement) {
-    for (number, class) in (1..).zip(&profile.other_nics) {
-        let is_member = |nic: &&Card| profile.other_class(nic, inventory).is_some_and(|own| std::ptr::eq(own, class));
-        let found = inventory.nics.iter().filter(is_member).count() as u32;
+fn count_other_classes(Facts { inventory, profile, .. }: &Facts, kind: Kind, out: &mut Judgement) {
+    let cards = inventory.of_kind(kind);
+    let key = other_classes_key(kind);
+    for (number, class) in (1..).zip(profile.other_classes(kind)) {
+        let is_member = |card: &&Card| profile.other_class(card, inventory).is_some_and(|own| std::ptr::eq(own, class));
+        let found = cards.iter().filter(is_member).count() as u32;
         let wanted = class.members();
         if found >= wanted {
             continue;
         }
-        let summary = format!("The node should have {wanted} NICs of class {number} of other_nics, and has {found}.");
+        let summary =
+            format!("The node should have {wanted} {} of class {number} of {key}, and has {found}.", kind.plural());
         if class.addresses.len() as u32 != wanted {
-            out.findings.push(Finding::new(Code::PartMissing, NODE, summary).about(format!("other_nics {number}")));
+            out.findings.push(Finding::new(Code::PartMissing, NODE, summary).about(format!("{key} {number}")));
             continue;
         }
-        let is_empty = |pci: &&PciAddress| inventory.nics.iter().all(|nic| nic.pci != Some(**pci));
-        for pci in class.addresses.iter().filter(is_empty) {
-            out.find(Code::PartMissing, &Kind::Nic.part(pci), format!("There is no NIC at {pci}. {summary}"));
+        for pci in class.addresses.iter().filter(|&&pci| cards.iter().all(|card| card.pci != Some(pci))) {
+            out.find(Code::PartMissing, &kind.part(pci), format!("There is no {} at {pci}. {summary}", kind.noun()));
         }
     }
 }
@@ -103,7 +108,7 @@ fn count_host(Facts { inventory, profile, .. }: &Facts, out: &mut Judgement) {
         (None, Some(_)) => find(Code::Unreadable, "memory", "The size of the host's memory could not be read.".into()),
         _ => {}
     }
-    for (name, accepted) in &profile.versions {
+    for (name, accepted) in profile.versions.iter().filter(|(name, _)| *name != BMC_VERSION) {
         match inventory.host.versions.get(name) {
             Some(version) if accepted.accepts(version) => {}
             Some(version) => {
@@ -248,7 +253,8 @@ fn judge_pairing(Facts { inventory, profile, .. }: &Facts, out: &mut Judgement) 
 fn judge(facts: &Facts) -> Option<Judgement> {
     let mut out = Judgement::default();
     Kind::ALL.into_iter().for_each(|kind| count_cards(facts, kind, &mut out));
-    count_other_nics(facts, &mut out);
+    Kind::ALL.into_iter().for_each(|kind| count_other_classes(facts, kind, &mut out));
+    models::judge(facts, &mut out);
     count_host(facts, &mut out);
     compare_dimms(facts.inventory, &mut out);
     facts.inventory.cards().for_each(|card| judge_card(facts, card, &mut out));
