@@ -11,6 +11,7 @@ use crate::facts::Inventory;
 use crate::image::Payload;
 use crate::profile::{Dissent, Platforms, describe, majority};
 use crate::report::folder;
+use crate::report::search::ReportSearch;
 
 #[derive(Args)]
 pub struct Options {
@@ -22,10 +23,7 @@ pub struct Options {
 }
 
 fn inventories(folders: &[PathBuf]) -> Result<Vec<(String, Inventory)>, Failure> {
-    let mut paths = Vec::new();
-    for given in folders {
-        paths.extend(super::status::runs_in(given)?);
-    }
+    let paths = ReportSearch::under(folders)?.folders;
     let open = |path: &PathBuf| {
         let failed = |failure: Failure| Failure::new(failure.exit, format!("{}: {}", path.display(), failure.message));
         let (report, _) = folder::open(path).map_err(|error| failed(error.into()))?;

@@ -8,8 +8,8 @@ mod superbench;
 
 use std::collections::HashSet;
 
-use crate::report::Report;
 use crate::report::policy::AcceptancePolicy;
+use crate::report::{Report, Run};
 
 pub const SCHEMA: &str = include_str!("../../docs/report.schema.json");
 
@@ -47,8 +47,9 @@ struct RunKey {
 
 /// Why a run that passed must not show as a pass in a tool that knows nothing of departures.
 fn disqualifiers(report: &Report) -> Vec<String> {
-    let profile_sha512 = report.run.profile.as_ref().map(|profile| profile.sha512.clone());
-    AcceptancePolicy { profile_sha512, ..AcceptancePolicy::default() }.disqualifiers(&report.run)
+    // A profile's own sizes are for whoever agreed on it to judge.
+    let run = Run { resized: report.run.resized && report.run.profile.is_none(), ..report.run.clone() };
+    AcceptancePolicy::default().disqualifiers(&run)
 }
 
 /// A JSON line in which nothing can steer a terminal. JSON itself escapes only the oldest control characters.

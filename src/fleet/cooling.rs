@@ -1,6 +1,6 @@
 //! Finds the GPUs that warm far more than their like. That shows a node whose GPUs are all cooled poorly, too.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use super::summary::{ReportSummary, Series};
 use crate::check::cooling;
@@ -11,11 +11,17 @@ use crate::stats::median;
 const LEAST_GPUS: usize = 16;
 
 /// Adds a warning to the report of each such GPU, unless it has one.
-pub fn judge(summaries: &mut [ReportSummary], series: &[Series]) {
+pub fn judge(summaries: &mut [ReportSummary], nodes: &[Vec<usize>], series: &[Series]) {
     let mut values = BTreeMap::<u32, Vec<f64>>::new();
-    for sample in summaries.iter().flat_map(|summary| &summary.samples) {
-        if series[sample.series as usize].is_thermal_resistance() {
-            values.entry(sample.series).or_default().push(sample.value.into());
+    for reports in nodes {
+        // Each GPU counts once, however often it ran.
+        let mut counted = HashSet::new();
+        for ReportSummary { samples, measured, .. } in reports.iter().map(|&index| &summaries[index]) {
+            let resistances = samples.iter().filter(|sample| series[sample.series as usize].is_thermal_resistance());
+            for sample in resistances.filter(|sample| counted.insert((sample.series, &measured[sample.part as usize])))
+            {
+                values.entry(sample.series).or_default().push(sample.value.into());
+            }
         }
     }
     values.retain(|_, values| values.len() >= LEAST_GPUS);

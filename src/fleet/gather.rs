@@ -5,10 +5,13 @@ use std::path::Path;
 use std::sync::Mutex;
 
 use super::Problem;
-use super::summary::{Interner, ReportExcerpt, ReportSummary, Series};
+use super::summariser::{Origin, ReportExcerpt, Summariser};
+use super::summary::{ReportSummary, Series};
+use crate::image::sha512;
 use crate::report::folder;
 use crate::report::policy::AcceptancePolicy;
 use crate::report::search::ReportSearch;
+use crate::report::signed::{self, Listing, Verified};
 use crate::run::{ReportBuilder, journal};
 
 /// More threads would only wait for the storage, each with a report in memory.
@@ -28,47 +31,52 @@ pub struct Gathered {
 }
 
 /// A run that died has only its journal, and a failure in that must not go unseen.
-fn from_journal(path: &Path) -> Result<(Vec<u8>, ssh_key::PublicKey), String> {
+fn from_journal(path: &Path) -> Result<Verified, String> {
     let journal = journal::read(path).map_err(|error| error.to_string())?;
     let mut builder = ReportBuilder::from_iter(journal.records);
     builder.cut_short();
     let mut report = builder.report();
     report.run.recovered = true;
-    Ok((serde_json::to_vec(&report).map_err(|error| error.to_string())?, journal.key))
+    let contents = serde_json::to_vec(&report).map_err(|error| error.to_string())?;
+    Ok(Verified { contents, sha512: sha512(&journal.bytes), key: journal.key })
 }
 
-fn summarise(path: &Path, policy: &AcceptancePolicy, interner: &Mutex<Interner>) -> Result<ReportSummary, String> {
+fn open(path: &Path) -> Result<Verified, String> {
+    let listing = Listing::of(path).map_err(|error| error.to_string())?;
     // An earlier version could leave an empty report.json on a full disk.
-    let has_contents = |name: &&str| path.join(name).symlink_metadata().is_ok_and(|file| file.len() > 0);
-    let is_sealed = [folder::JSON, folder::SIGNATURE].iter().any(has_contents);
-    let (json, key) =
-        if is_sealed { folder::verify(path).map_err(|error| error.to_string()) } else { from_journal(path) }?;
-    let excerpt: ReportExcerpt = folder::parse(&json).map_err(|error| error.to_string())?;
-    let auth_error = policy.auth_error(&excerpt.run, &key);
-    let disqualifiers = policy.disqualifiers(&excerpt.run);
-    let mut interner = interner.lock().expect("summarising does not panic");
-    Ok(interner.summarise(excerpt, path.display().to_string(), auth_error, disqualifiers))
+    let has_contents =
+        |name: &&str| listing.path(name).is_some_and(|file| file.symlink_metadata().is_ok_and(|file| file.len() > 0));
+    if [folder::JSON, signed::SIGNATURE].iter().any(has_contents) || listing.path(folder::JOURNAL).is_none() {
+        signed::verify(path, folder::JSON).map_err(|error| error.to_string())
+    } else {
+        from_journal(path)
+    }
 }
 
-/// The node that a damaged report names: in report.json, or else in its folder's name, `qualify-NODE-SUITE-ID`.
+fn summarise(path: &Path, policy: &AcceptancePolicy, summariser: &Mutex<Summariser>) -> Result<ReportSummary, String> {
+    let Verified { contents, sha512, key } = open(path)?;
+    let excerpt: ReportExcerpt = folder::parse(&contents).map_err(|error| error.to_string())?;
+    let auth_error = policy.auth_error(excerpt.run.challenge.as_ref(), &key);
+    let origin = Origin { folder: path.into(), sha512, auth_error, disqualifiers: policy.disqualifiers(&excerpt.run) };
+    Ok(summariser.lock().expect("summarising does not panic").summarise(excerpt, origin))
+}
+
+/// The node that a damaged report names: in report.json, or else in its folder's name.
 fn claimed_node(path: &Path) -> Option<String> {
-    let json = folder::read_plain(path, folder::JSON).ok();
+    let json = Listing::of(path).ok().and_then(|listing| listing.read(folder::JSON).ok());
     let stated =
         json.as_ref().and_then(|json| folder::parse::<ReportExcerpt>(json).ok()).map(|excerpt| excerpt.run.node);
-    stated.or_else(|| {
-        let name = path.file_name()?.to_str()?.strip_prefix("qualify-")?;
-        let suites = <crate::model::Suite as clap::ValueEnum>::value_variants().iter();
-        let end = suites.filter_map(|suite| name.rfind(&format!("-{}-", suite.name()))).max()?;
-        Some(name[..end].to_owned())
-    })
+    stated.or_else(|| Some(folder::run_in_name(path.file_name()?.to_str()?)?.0.to_owned()))
 }
 
 pub fn gather(found: &ReportSearch, policy: &AcceptancePolicy) -> Gathered {
-    let interner = Mutex::new(Interner::default());
+    let summariser = Mutex::new(Summariser::default());
     let waiting = Mutex::new(found.folders.iter());
     let work = || {
         let paths = std::iter::from_fn(|| waiting.lock().expect("taking a path does not panic").next());
-        Vec::from_iter(paths.map(|path| summarise(path, policy, &interner).map_err(|problem| (path.clone(), problem))))
+        Vec::from_iter(
+            paths.map(|path| summarise(path, policy, &summariser).map_err(|problem| (path.clone(), problem))),
+        )
     };
     let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
     let opened = std::thread::scope(|scope| {
@@ -109,7 +117,7 @@ pub fn gather(found: &ReportSearch, policy: &AcceptancePolicy) -> Gathered {
     });
     Gathered {
         summaries,
-        series: interner.into_inner().expect("summarising does not panic").series,
+        series: summariser.into_inner().expect("summarising does not panic").series,
         damaged: damaged.collect(),
     }
 }

@@ -3,12 +3,16 @@
 //! A value's deviation is its distance from what is usual for its slot, as a share, and negative for slower. Slow parts
 //! lie on one side only, so centres and noise are both taken from the fast side: a slow batch of up to two thirds of
 //! the fleet moves neither.
+//!
+//! Only a node's first value in each slot is a yardstick. Its later ones are judged too, and move no limit, so that
+//! running one node again changes nothing for the others.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use serde::Serialize;
 
 use super::summary::{ReportSummary, Series};
+use super::timeline::is_placed;
 use crate::model::{Code, Finding, PartId};
 use crate::stats::{MAD_TO_SIGMA, median, quantile, rounded};
 
@@ -98,6 +102,7 @@ struct Point {
     part: u32,
     value: f32,
     deviation: f32,
+    is_yardstick: bool,
     is_slow: bool,
 }
 
@@ -110,6 +115,10 @@ fn groups<K: Ord>(points: &[Point], key: impl Fn(&Point) -> Option<K>) -> BTreeM
         }
     }
     groups
+}
+
+fn yardsticks<'p>(points: &'p [Point], own: &'p [u32]) -> impl Iterator<Item = &'p Point> {
+    own.iter().map(|&index| &points[index as usize]).filter(|point| point.is_yardstick)
 }
 
 /// The logarithm of a rate, or of the inverse of a time. On this scale more is better, and a share is a difference.
@@ -125,14 +134,17 @@ fn value(series: &Series, speed: f64) -> f64 {
 
 /// Sets the deviations of one series, and returns its usual speed.
 fn compare(points: &mut [Point], own: &[u32], series: &Series, summaries: &[ReportSummary]) -> f64 {
-    let usual = |own: &[u32]| centre(&sorted(own.iter().map(|&index| speed(series, points[index as usize].value))));
+    let speeds = |own: &[u32]| sorted(yardsticks(points, own).map(|point| speed(series, point.value)));
     let mut slots = HashMap::<&PartId, Vec<u32>>::new();
     for &index in own {
         let point = &points[index as usize];
         slots.entry(&summaries[point.summary as usize].measured[point.part as usize]).or_default().push(index);
     }
-    let of_all = usual(own);
-    let of_slot = |own: Vec<u32>| (if own.len() < LEAST_IN_A_SLOT { of_all } else { usual(&own) }, own);
+    let of_all = centre(&speeds(own));
+    let of_slot = |own: Vec<u32>| {
+        let speeds = speeds(&own);
+        (if speeds.len() < LEAST_IN_A_SLOT { of_all } else { centre(&speeds) }, own)
+    };
     for (usual, own) in Vec::from_iter(slots.into_values().map(of_slot)) {
         for index in own {
             let point = &mut points[index as usize];
@@ -145,14 +157,15 @@ fn compare(points: &mut [Point], own: &[u32], series: &Series, summaries: &[Repo
 /// Takes the median deviation of each group, and returns the groups where it is beyond the limit of their cohort.
 fn slow_groups<C: Ord, K: Ord>(points: &[Point], key: impl Fn(&Point) -> Option<(C, K)>) -> Vec<Vec<u32>> {
     let groups = groups(points, key);
-    let tests = groups.len();
+    let is_yardstick = |own: &[u32]| yardsticks(points, own).next().is_some();
+    let tests = groups.values().filter(|own| is_yardstick(own)).count();
     let mut cohorts = BTreeMap::<C, Vec<_>>::new();
     for ((cohort, _), own) in groups {
         let middle = median(own.iter().map(|&index| points[index as usize].deviation.into())).unwrap_or_default();
         cohorts.entry(cohort).or_default().push((middle, own));
     }
     let slow = cohorts.into_values().flat_map(|groups| {
-        let limit = limit(groups.iter().map(|(middle, _)| *middle), tests);
+        let limit = limit(groups.iter().filter(|(_, own)| is_yardstick(own)).map(|(middle, _)| *middle), tests);
         groups.into_iter().filter(move |(middle, _)| *middle < -limit)
     });
     slow.map(|(_, own)| own).collect()
@@ -193,10 +206,13 @@ fn describe(mut slow: Vec<&Point>, series: &[Series], counts: &[usize]) -> Strin
         let count = counts[point.series as usize];
         let usual = rounded(value(series, speed(series, point.value) - f64::from(point.deviation)));
         let own = rounded(point.value.into());
-        let percent = -100.0 * point.deviation.exp_m1();
+        let behind = match series.is_rate() {
+            true => format!("{:.1}% slower", -100.0 * point.deviation.exp_m1()),
+            false => format!("{:.0}% longer", 100.0 * (-point.deviation).exp_m1()),
+        };
         let Series { check, name, unit, .. } = series;
         texts.push(format!(
-            "{check} {name} is {own} {unit}, {percent:.1}% slower than the {usual} that is usual among {count} like parts"
+            "{check} {name} is {own} {unit}, {behind} than the {usual} that is usual among {count} like parts"
         ));
     }
     if slow.len() > MOST_LISTED {
@@ -208,8 +224,14 @@ fn describe(mut slow: Vec<&Point>, series: &[Series], counts: &[usize]) -> Strin
 fn points(summaries: &[ReportSummary], nodes: &[Vec<usize>]) -> Vec<Point> {
     let mut points = Vec::new();
     for (node, reports) in (0..).zip(nodes) {
-        for &summary in reports {
+        let mut measured = HashSet::new();
+        // A report with an unset clock sorts first, though it is as likely to be the rerun.
+        let (dated, undated): (Vec<usize>, Vec<usize>) =
+            reports.iter().partition(|&&index| is_placed(&summaries[index]));
+        for summary in dated.into_iter().chain(undated) {
+            let parts = &summaries[summary].measured;
             points.extend(summaries[summary].samples.iter().map(|sample| Point {
+                is_yardstick: reports.len() == 1 || measured.insert((sample.series, &parts[sample.part as usize])),
                 summary: summary as u32,
                 node,
                 series: sample.series,
@@ -261,7 +283,13 @@ fn mark_slow_alone(points: &mut [Point], by_series: &[Vec<u32>], cohorts: &[Opti
             residuals[index as usize] = deviation(index) - offset.clamp(-MOST_NODE_OFFSET, 0.0);
         }
     }
-    let limit_of = |own: &[u32]| limit(own.iter().map(|&index| residuals[index as usize]), points.len());
+    let tests = points.iter().filter(|point| point.is_yardstick).count();
+    let limit_of = |own: &[u32]| {
+        limit(
+            own.iter().filter(|&&index| points[index as usize].is_yardstick).map(|&index| residuals[index as usize]),
+            tests,
+        )
+    };
     let limits = Vec::from_iter(by_series.iter().zip(cohorts).map(|(own, cohort)| cohort.map(|_| limit_of(own))));
     for (point, residual) in points.iter_mut().zip(residuals) {
         point.is_slow |= limits[point.series as usize].is_some_and(|limit| residual < -limit);
@@ -279,7 +307,7 @@ pub fn judge(summaries: &mut [ReportSummary], nodes: &[Vec<usize>], series: &[Se
     }
     let usual =
         Vec::from_iter(by_series.iter().zip(series).map(|(own, series)| compare(&mut points, own, series, summaries)));
-    let counts = Vec::from_iter(by_series.iter().map(Vec::len));
+    let counts = Vec::from_iter(by_series.iter().map(|own| yardsticks(&points, own).count()));
     let cohorts = cohorts(&points, &by_series, series);
     mark_slow_in_cohort(&mut points, &cohorts);
     let limits = mark_slow_alone(&mut points, &by_series, &cohorts);
@@ -293,10 +321,11 @@ pub fn judge(summaries: &mut [ReportSummary], nodes: &[Vec<usize>], series: &[Se
         let text = describe(at(&own), series, &counts);
         let summary = &mut summaries[summary as usize];
         let part = &summary.measured[part as usize];
+        let title = summary.title_of(part);
         if rejects {
             summary.findings.push(Finding::new(Code::FleetSlow, part, format!("{text}.")));
         } else {
-            summary.remarks.push(format!("slow {part}: {text}"));
+            summary.remarks.push(format!("slow {title}: {text}"));
         }
     }
     let mut order = Vec::from_iter((0..series.len()).filter(|&index| counts[index] > 0));

@@ -31,38 +31,45 @@ pub fn is_replaced(part: &PartSummary, later: &ReportSummary) -> bool {
     later.part(&part.id).and_then(|new| new.is_same_as(part)) == Some(false) && !has_part(later, part)
 }
 
-pub fn changes(before: &ReportSummary, after: &ReportSummary) -> Vec<String> {
+/// The parts that were replaced, moved, added or taken out.
+pub fn part_changes(before: &ReportSummary, after: &ReportSummary) -> Vec<String> {
+    use PartKind::{Bmc, Dimm, Fan, Fru, Psu, Sensor, Transceiver};
     let shown = |part: &PartSummary| part.identity().map_or("?".into(), InternedStr::to_string);
     // Only root sees these parts, so their coming and going means nothing.
-    let takes_root = |part: &PartSummary| {
-        use PartKind::{Bmc, Dimm, Fan, Fru, Psu, Sensor, Transceiver};
-        [Dimm, Bmc, Psu, Fan, Sensor, Fru, Transceiver].contains(&part.id.kind())
-    };
+    let takes_root = |part: &PartSummary| [Dimm, Bmc, Psu, Fan, Sensor, Fru, Transceiver].contains(&part.id.kind());
     let mut changes = Vec::new();
     for new in &after.parts {
-        let Some(old) = before.part(&new.id) else {
-            if !takes_root(new) {
-                changes.push(format!("{} was added", after.title_of(&new.id)));
+        match before.part(&new.id) {
+            None if !takes_root(new) => {
+                changes.push(format!("{} was added (serial {})", after.title_of(&new.id), shown(new)))
             }
-            continue;
-        };
-        if old.is_same_as(new) == Some(false) {
-            let how = if has_part(before, new) { "moved here" } else { "replaced" };
-            changes.push(format!("{} {how}: serial {} became {}", after.title_of(&new.id), shown(old), shown(new)));
+            Some(old) if old.is_same_as(new) == Some(false) => {
+                let how = if has_part(before, new) { "moved here" } else { "replaced" };
+                changes.push(format!("{} {how}: serial {} became {}", after.title_of(&new.id), shown(old), shown(new)));
+            }
+            _ => {}
         }
+    }
+    let gone = before.parts.iter().filter(|old| !takes_root(old) && after.part(&old.id).is_none());
+    changes.extend(gone.map(|old| format!("{} (serial {}) is gone", before.title_of(&old.id), shown(old))));
+    changes
+}
+
+/// The same, and the changes of versions and of terms.
+pub fn changes(before: &ReportSummary, after: &ReportSummary) -> Vec<String> {
+    let mut changes = part_changes(before, after);
+    for (old, new) in after.parts.iter().filter_map(|new| Some((before.part(&new.id)?, new))) {
         for (name, version) in &new.versions {
             if let Some((_, was)) = old.versions.iter().find(|(known, was)| known == name && was != version) {
                 changes.push(format!("{} {name}: {was} became {version}", after.title_of(&new.id)));
             }
         }
     }
-    for old in before.parts.iter().filter(|old| !takes_root(old) && after.part(&old.id).is_none()) {
-        changes.push(format!("{} (serial {}) is gone", before.title_of(&old.id), shown(old)));
-    }
     if before.run.image != after.run.image {
         changes.push("another image made the run".into());
     }
-    if before.run.profile != after.run.profile {
+    let has_same_terms = before.run.profile_terms.is_some() && before.run.profile_terms == after.run.profile_terms;
+    if before.run.profile != after.run.profile && !has_same_terms {
         changes.push("it had another profile".into());
     }
     changes

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::Node;
-use super::summary::{ReportSummary, latest};
+use super::summary::ReportSummary;
+use super::{History, Node};
 use crate::model::{NODE, PartId};
 
 struct Versioned<'s> {
@@ -15,7 +15,12 @@ struct Versioned<'s> {
 
 fn versions(summary: &ReportSummary) -> Vec<Versioned<'_>> {
     let short = |sha512: &str| String::from_iter(sha512.chars().take(12));
-    let profile = summary.run.profile.as_ref().map(|profile| format!("{} {}", profile.name, short(&profile.sha512)));
+    let terms = summary.run.profile_terms.as_ref();
+    let profile = summary
+        .run
+        .profile
+        .as_ref()
+        .map(|profile| format!("{} {}", profile.name, short(terms.unwrap_or(&profile.sha512))));
     let mut all = vec![
         Versioned { what: "image".into(), part: NODE, version: short(&summary.run.image.sha512) },
         Versioned { what: "profile".into(), part: NODE, version: profile.unwrap_or("none".into()) },
@@ -30,15 +35,18 @@ fn versions(summary: &ReportSummary) -> Vec<Versioned<'_>> {
 }
 
 /// Adds a remark to each node for every version of its that is not the commonest.
-pub fn remark(histories: &[Vec<&ReportSummary>], nodes: &mut [Node]) {
+pub fn remark(histories: &[History], nodes: &mut [Node]) {
     let mut counts = BTreeMap::<String, BTreeMap<String, usize>>::new();
-    for Versioned { what, version, .. } in histories.iter().flat_map(|history| versions(latest(history))) {
+    for Versioned { what, version, .. } in histories.iter().flat_map(|history| versions(history.latest())) {
         *counts.entry(what).or_default().entry(version).or_default() += 1;
     }
+    let usual = BTreeMap::from_iter(
+        counts.iter().filter_map(|(what, counts)| Some((what, counts.iter().max_by_key(|(_, count)| **count)?))),
+    );
     for (history, node) in histories.iter().zip(nodes) {
         let mut odd = BTreeMap::<_, BTreeSet<&str>>::new();
-        for Versioned { what, part, version } in versions(latest(history)) {
-            let (usual, count) = counts[&what].iter().max_by_key(|(_, count)| **count).expect("it was counted");
+        for Versioned { what, part, version } in versions(history.latest()) {
+            let (usual, count) = usual[&what];
             if *usual != version {
                 odd.entry(format!("odd {what}: {version}, where {count} have {usual}"))
                     .or_default()
@@ -46,6 +54,6 @@ pub fn remark(histories: &[Vec<&ReportSummary>], nodes: &mut [Node]) {
             }
         }
         let remark = |(text, parts)| format!("{text} ({})", Vec::from_iter(parts).join(", "));
-        node.remarks.splice(..0, odd.into_iter().map(remark));
+        node.remarks.extend(odd.into_iter().map(remark));
     }
 }

@@ -59,6 +59,10 @@ codes! {
         "Check this GPU's cooling, power and PCIe link in this report. If only its copies to or from the host are slow, rule out other load on the host. If all is sound, return it.";
     FleetSlow "fleet-slow" Fail "A speed is too far under that of like parts in other nodes."
         "Check this part's cooling, power and PCIe link in its report. If they are sound, return it.";
+    PartLost "part-lost" Fail "The node lacks a part that an earlier report or the manifest has. Only `fleet` finds this."
+        "Have the part reseated or fitted again, and run again. If it was taken out on purpose, record a waiver.";
+    PartSwapped "part-swapped" Fail "A part is not the one on the manifest, and no failure explains that. Only `fleet` finds this."
+        "Ask the vendor why, and for a corrected manifest. To accept the part as it is, record a waiver.";
     AllSlow "all-slow" Fail "All like parts of the node miss a floor."
         "Check the node's cooling, power supply, clock settings and BIOS before blaming any one part.";
     SlowWhenHot "slow-when-hot" Fail "A GPU, or every GPU, lost more than 15% of its speed in the burn-in."

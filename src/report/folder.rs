@@ -1,23 +1,20 @@
-//! A report on disk: a folder whose every file is listed in SHA512SUMS, which is signed.
+//! A report on disk: a signed folder that holds its JSON, its page and its journal.
 
-use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
 use ssh_key::PublicKey;
 
-use super::keys::{Signer, signer_of};
-use super::{FORMAT, Report, html};
+use super::keys::Signer;
+use super::{FORMAT, Report, html, signed};
 use crate::image::sha512;
+use crate::model::Suite;
 use crate::output::write_new;
 
 pub const JOURNAL: &str = "journal.jsonl";
 pub const JSON: &str = "report.json";
 pub const PAGE: &str = "report.html";
-const SIGNERS: &str = "allowed_signers";
-const SUMS: &str = "SHA512SUMS";
-pub const SIGNATURE: &str = "SHA512SUMS.sig";
 /// The limit on any one file of a report. The journal of a day on eight GPUs is a hundredth of this.
 pub const MOST_BYTES: u64 = 1024 * crate::input::MIB;
 
@@ -31,11 +28,20 @@ pub enum Error {
     Newer(u32),
 }
 
-fn names_in(folder: &Path) -> io::Result<Vec<String>> {
-    let entries = fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
-    let mut names = entries.collect::<io::Result<Vec<String>>>()?;
-    names.sort();
-    Ok(names)
+/// The name of a run's folder. Fresh nodes may all be `localhost` in 1970, so only the id tells their reports apart.
+pub fn name_of(node: &str, suite: &str, id: &str) -> String {
+    format!("qualify-{}-{suite}-{id}", crate::escape::file_name(node))
+}
+
+/// The node and the id of the run in a name that [`name_of`] has made. More may follow the id.
+pub fn run_in_name(name: &str) -> Option<(&str, &str)> {
+    let (_, rest) =
+        name.split_at_checked("qualify-".len()).filter(|(start, _)| start.eq_ignore_ascii_case("qualify-"))?;
+    let lower = rest.to_ascii_lowercase();
+    let marks = <Suite as clap::ValueEnum>::value_variants().iter().map(|suite| format!("-{}-", suite.name()));
+    let (start, end) = marks.filter_map(|mark| lower.rfind(&mark).map(|start| (start, start + mark.len()))).max()?;
+    let id = rest[end..].split(|letter: char| !letter.is_ascii_hexdigit()).next().filter(|id| !id.is_empty())?;
+    Some((&rest[..start], id))
 }
 
 /// Adds the report to `folder`, and signs it together with `evidence`, the files that are there already.
@@ -44,18 +50,14 @@ pub fn seal(folder: &Path, report: &Report, evidence: &[&str], signer: &Signer) 
     let mut json = serde_json::to_vec_pretty(report)?;
     json.push(b'\n');
     let page = html::render(report).map_err(io::Error::other)?.into_bytes();
-    let signers = signer.allowed_signers_line().into_bytes();
-    let mut sums = String::new();
-    for (name, contents) in [(JSON, &json), (PAGE, &page), (SIGNERS, &signers)] {
-        sums += &format!("{}  {name}\n", sha512(contents));
+    let mut digests = vec![(JSON.to_owned(), sha512(&json)), (PAGE.to_owned(), sha512(&page))];
+    for &name in evidence {
+        digests.push((name.to_owned(), sha512(&fs::read(folder.join(name))?)));
     }
-    for name in evidence {
-        sums += &format!("{}  {name}\n", sha512(&fs::read(folder.join(name))?));
-    }
-    let signature = signer.sign_file(sums.as_bytes()).into_bytes();
+    let [signers, sums, signature] = signed::signing_files(&digests, signer);
 
     // Scripts wait for report.json, so it comes last.
-    let files = [(PAGE, page), (SIGNERS, signers), (SUMS, sums.into_bytes()), (SIGNATURE, signature), (JSON, json)];
+    let files = [(PAGE, page), signers, sums, signature, (JSON, json)];
     for (index, (name, contents)) in files.iter().enumerate() {
         write_new(&folder.join(name), contents).inspect_err(|_| {
             for (written, _) in &files[..index] {
@@ -66,54 +68,6 @@ pub fn seal(folder: &Path, report: &Report, evidence: &[&str], signer: &Signer) 
     // Some file systems cannot sync a folder, and the files are safe by now.
     let _ = File::open(folder).and_then(|folder| folder.sync_all());
     Ok(())
-}
-
-/// Reads a file of the folder, which must be a plain file and not a link.
-pub fn read_plain(folder: &Path, name: &str) -> Result<Vec<u8>, String> {
-    let path = folder.join(name);
-    match path.symlink_metadata() {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Err(format!("{name} is missing")),
-        Ok(kind) if !kind.is_file() => Err(format!("{name} is not a plain file")),
-        _ => crate::input::bytes(&path, MOST_BYTES).map_err(|error| format!("{name} cannot be read: {error}")),
-    }
-}
-
-/// Checks every byte of a report's folder. Returns its report.json, with the key that signed it.
-pub fn verify(folder: &Path) -> Result<(Vec<u8>, PublicKey), Error> {
-    let present = names_in(folder).map_err(|source| Error::Unreadable { path: folder.to_owned(), source })?;
-    let read = |name: &str| read_plain(folder, name);
-    let changed = |problem: String| Error::Changed(vec![problem]);
-    let (sums, signature) = match (read(SUMS), read(SIGNATURE)) {
-        (Ok(sums), Ok(signature)) => (sums, signature),
-        (sums, signature) => return Err(Error::Changed(sums.err().into_iter().chain(signature.err()).collect())),
-    };
-    let key = signer_of(&sums, &signature)
-        .ok_or_else(|| changed(format!("{SUMS} or {SIGNATURE} has changed: the signature does not match")))?;
-
-    let sums = String::from_utf8_lossy(&sums);
-    let listed = sums.lines().map(|line| line.split_once("  ").filter(|(_, name)| !name.contains('/')));
-    let listed: BTreeMap<&str, &str> = listed
-        .map(|entry| entry.map(|(digest, name)| (name, digest)))
-        .collect::<Option<_>>()
-        .ok_or_else(|| changed(format!("{SUMS} has a line that names no file of the folder")))?;
-    let mut problems = Vec::new();
-    let mut json = None;
-    for (&name, &digest) in &listed {
-        match read(name) {
-            Ok(contents) if sha512(&contents) != digest => problems.push(format!("{name} has changed")),
-            Ok(contents) if name == JSON => json = Some(contents),
-            Ok(_) => {}
-            Err(problem) => problems.push(problem),
-        }
-    }
-    let added = present
-        .iter()
-        .filter(|name| !listed.contains_key(name.as_str()) && ![SUMS, SIGNATURE].contains(&name.as_str()));
-    problems.extend(added.map(|name| format!("{name} was added")));
-    if !problems.is_empty() {
-        return Err(Error::Changed(problems));
-    }
-    Ok((json.ok_or_else(|| changed(format!("{JSON} is missing")))?, key))
 }
 
 /// Parses report.json as a [`Report`], or as some of its fields.
@@ -134,6 +88,6 @@ pub fn parse<'j, T: serde::Deserialize<'j>>(json: &'j [u8]) -> Result<T, Error> 
 
 /// Opens a report that verifies. Returns it with the key that signed it.
 pub fn open(folder: &Path) -> Result<(Report, PublicKey), Error> {
-    let (json, key) = verify(folder)?;
-    Ok((parse(&json)?, key))
+    let verified = signed::verify(folder, JSON)?;
+    Ok((parse(&verified.contents)?, verified.key))
 }

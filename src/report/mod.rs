@@ -8,6 +8,7 @@ pub mod keys;
 mod plot;
 pub mod policy;
 pub mod search;
+pub mod signed;
 
 use serde::{Deserialize, Serialize};
 
@@ -67,12 +68,22 @@ pub struct Run {
     pub seed: String,
     pub challenge: Option<String>,
     pub profile: Option<Named>,
+    /// The digest of the profile's keys and values, which a comment does not change.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub profile_terms: Option<String>,
+    /// The folders of runs that had begun before this one, as it found them beside its own. This orders them without
+    /// a clock. Older reports lack it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub follows: Option<Vec<String>>,
     pub image: Named,
     pub libraries: Vec<Named>,
     pub signer: String,
     pub one_off_key: bool,
     /// The least time that any part spent under the checked load of the burn.
     pub checked_load_seconds: f64,
+    /// The time that the burn was meant to take. Older reports lack it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub planned_load_seconds: Option<f64>,
     /// Some checks were left out, or some GPUs that are not display cards.
     pub partial: bool,
     /// The GPUs that `--gpu` left out.

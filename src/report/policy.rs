@@ -5,6 +5,7 @@ use ssh_key::PublicKey;
 use super::keys::fingerprint;
 use super::{Run, Verdict};
 use crate::model::{Suite, format_duration};
+use crate::profile::ProfileDigests;
 
 #[derive(Default)]
 pub struct AcceptancePolicy {
@@ -12,36 +13,39 @@ pub struct AcceptancePolicy {
     pub challenge: Option<String>,
     pub suite: Option<Suite>,
     pub least_load_seconds: Option<f64>,
-    pub profile_sha512: Option<String>,
+    pub profile: Option<ProfileDigests>,
     pub image_sha512: Option<String>,
 }
 
 impl AcceptancePolicy {
-    /// Why a report may not come from the buyer's request at all.
-    pub fn auth_error(&self, run: &Run, key: &PublicKey) -> Option<String> {
+    /// Why a folder that answers this challenge may not come from the buyer's request at all.
+    pub fn auth_error(&self, challenge: Option<&String>, key: &PublicKey) -> Option<String> {
         if self.signers.as_ref().is_some_and(|signers| !signers.contains(key)) {
             return Some(format!("it was signed by {}, which is not among the signers", fingerprint(key)));
         }
-        let had = run.challenge.as_ref().map_or("no challenge".to_owned(), |had| format!("the challenge {had:?}"));
-        (self.challenge.is_some() && self.challenge != run.challenge)
+        let had = challenge.map_or("no challenge".to_owned(), |had| format!("the challenge {had:?}"));
+        (self.challenge.is_some() && self.challenge.as_ref() != challenge)
             .then(|| format!("it answers {had}, not the one given"))
     }
 
     /// Why a genuine report is no evidence of a pass.
     pub fn disqualifiers(&self, run: &Run) -> Vec<String> {
-        let differs =
-            |asked: &Option<String>, had: Option<&String>| asked.as_ref().is_some_and(|asked| Some(asked) != had);
-        let profile = run.profile.as_ref().map(|profile| &profile.sha512);
+        let had_profile = |asked: &ProfileDigests| {
+            run.profile.as_ref().is_some_and(|had| asked.matches(&had.sha512, run.profile_terms.as_deref()))
+        };
         let flaws = [
             (run.partial, "it ran only part of its suite"),
             (run.replayed, "it read the node's facts from a copy (--root)"),
             (run.planted_faults, "it had planted faults"),
             (
-                run.resized && self.profile_sha512.is_none(),
+                run.resized && self.profile.is_none(),
                 "its profile changed the suite's sizes; give that profile with --profile to accept them",
             ),
-            (differs(&self.profile_sha512, profile), "it did not have that profile"),
-            (differs(&self.image_sha512, Some(&run.image.sha512)), "it was made by another image"),
+            (self.profile.as_ref().is_some_and(|asked| !had_profile(asked)), "it did not have that profile"),
+            (
+                self.image_sha512.as_ref().is_some_and(|asked| *asked != run.image.sha512),
+                "it was made by another image",
+            ),
         ];
         flaws.into_iter().filter(|(holds, _)| *holds).map(|(_, flaw)| flaw.to_owned()).collect()
     }

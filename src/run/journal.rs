@@ -18,6 +18,7 @@ use crate::check::Packed;
 use crate::facts::Inventory;
 use crate::model::{Judgement, Part};
 use crate::report::keys::{Signer, seal_is_valid};
+use crate::report::signed::Listing;
 use crate::report::{Named, Run};
 
 pub const FILE: &str = crate::report::folder::JOURNAL;
@@ -193,8 +194,13 @@ pub struct Journal {
 }
 
 pub fn read(folder: &Path) -> Result<Journal, Error> {
-    let path = folder.join(FILE);
+    let listed = Listing::of(folder).ok().and_then(|listing| listing.path(FILE).map(Path::to_owned));
+    let path = listed.unwrap_or_else(|| folder.join(FILE));
     let unreadable = |source| Error::Unreadable { path: path.clone(), source };
+    // Opening a pipe would wait for ever.
+    if !path.metadata().map_err(unreadable)?.is_file() {
+        return Err(unreadable(io::Error::other("it is not a plain file")));
+    }
     let is_being_written =
         matches!(File::open(&path).map_err(unreadable)?.try_lock_shared(), Err(TryLockError::WouldBlock));
     let mut bytes = crate::input::bytes(&path, crate::report::folder::MOST_BYTES).map_err(unreadable)?;

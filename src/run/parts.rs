@@ -18,6 +18,8 @@ fn node(NodeContext { request, inventory, profile, .. }: &NodeContext) -> Part {
     Part { serial: host.serial.clone(), model: host.product.clone(), details, ..Part::new(NODE.clone()) }.with_details(
         [
             ("platform", profile.platform.clone()),
+            ("chassis_serial", host.chassis_serial.clone().filter(|_| host.chassis_serial != host.serial)),
+            ("board_serial", host.board_serial.clone()),
             ("processor", processors.name.as_ref().map(|name| format!("{name} ({counts})"))),
             ("memory", host.memory_bytes.map(gibibytes)),
             (

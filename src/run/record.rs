@@ -22,9 +22,25 @@ pub fn new_id() -> String {
     hex::encode(random_bytes::<6>())
 }
 
-/// Fresh nodes may all be `localhost` in 1970, so only the id tells their reports apart.
 fn folder_name(run: &Run) -> String {
-    format!("qualify-{}-{}-{}", crate::escape::file_name(&run.node), run.suite, run.id)
+    folder::name_of(&run.node, &run.suite, &run.id)
+}
+
+/// The names of the runs in `out`: all of them if they are few, and otherwise the newest of this node's name.
+fn earlier_runs(out: &Path, node: &str) -> Vec<String> {
+    const MOST_LISTED: usize = 32;
+    let names = out.read_dir().into_iter().flatten().flatten().filter_map(|entry| entry.file_name().into_string().ok());
+    let mut names = Vec::from_iter(names.filter(|name| folder::run_in_name(name).is_some()));
+    if names.len() > MOST_LISTED {
+        let own = crate::escape::file_name(node);
+        names.retain(|name| folder::run_in_name(name).is_some_and(|(node, _)| node.eq_ignore_ascii_case(&own)));
+        names.sort_by_cached_key(|name| {
+            std::cmp::Reverse(out.join(name).metadata().and_then(|kind| kind.modified()).ok())
+        });
+        names.truncate(MOST_LISTED);
+    }
+    names.sort();
+    names
 }
 
 /// Where a report goes when the user named no folder, or when theirs fails in the middle of a run.
@@ -107,7 +123,8 @@ impl<'s> Recorder<'s> {
     ) -> Result<Self, Error> {
         let name = folder_name(&run);
         let least_bytes = if run.suite == Suite::BurnIn.name() { 64 * MIB } else { 4 * MIB };
-        let first = Record { at: 0.0, entry: start(Box::new(run)) };
+        let follows = Some(earlier_runs(out.unwrap_or(Path::new(".")), &run.node));
+        let first = Record { at: 0.0, entry: start(Box::new(Run { follows, ..run })) };
         let (folder, journal) =
             create_in(&out.map_or_else(last_resorts, |out| vec![out.to_owned()]), &name, |folder| {
                 check_room(folder, least_bytes)?;

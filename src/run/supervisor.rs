@@ -17,6 +17,7 @@ use crate::check::{Check, Meta, Packed};
 use crate::checks;
 use crate::image::sha512_of_file;
 use crate::model::{Code, Effect, Finding, Judgement, NODE, PartId, Suite};
+use crate::profile::Profile;
 use crate::report::keys::{Signer, fingerprint};
 use crate::report::{Named, Run};
 
@@ -142,6 +143,8 @@ pub fn describe_run(node: &NodeContext) -> Run {
         seed: format!("{:016x}", request.seed),
         challenge: request.challenge.clone(),
         profile: profile.map(|profile| Named { name: profile.name.clone(), sha512: profile.sha512.clone() }),
+        profile_terms: profile.map(Profile::terms_sha512),
+        planned_load_seconds: Some(request.settings().phase_seconds),
         image: Named { name: format!("qualify {}", env!("CARGO_PKG_VERSION")), sha512: node.payload.sha512.clone() },
         partial: !request.left_out().is_empty() || node.left_out.has_working_gpu,
         left_out_gpus: node.left_out.gpus.iter().copied().map(PartId::gpu).collect(),

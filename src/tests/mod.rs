@@ -1,6 +1,6 @@
 //! Tests of the source as a whole.
 
-mod parsers;
+pub mod parsers;
 #[cfg(feature = "builtin")]
 mod servers;
 mod structure;

@@ -105,13 +105,7 @@ fn sample(name: &str) -> Vec<u8> {
 #[test]
 fn reports() {
     let signer = keys::Signer::generate();
-    let request = fleet::Request {
-        policy: Default::default(),
-        expected: None,
-        waivers: Vec::new(),
-        needs_fabric: true,
-        profile: None,
-    };
+    let request = fleet::Request { needs_fabric: true, ..Default::default() };
     let mut json = sample("report/report.json");
     json = text(&json)
         .replace("\"replayed\": true", "\"replayed\": false")
@@ -127,7 +121,7 @@ fn reports() {
         crate::profile::describe(&report.inventory, &Default::default());
         folder::seal(out.path(), &report, &[], &signer).unwrap();
         let fleet = fleet::analyse(&ReportSearch::under(&[out.path().into()]).unwrap(), &request);
-        fleet::output::files(&fleet).len() + fleet::output::tickets(&fleet).len() > 0
+        fleet::output::write(&fleet, &out.path().join("decision"), None).is_ok()
     });
 }
 
@@ -196,7 +190,7 @@ fn profiles_and_waivers() {
                     .all(|check| request.rate_names(check.meta.id).is_none_or(|names| !names.contains(&String::new())))
         });
     }
-    withstands(sample("waivers.toml"), |bytes, _| fleet::Waiver::parse_all(&text(bytes)).is_ok());
+    withstands(sample("waivers.toml"), |bytes, _| fleet::Waivers::parse(&text(bytes)).is_ok());
 }
 
 #[test]

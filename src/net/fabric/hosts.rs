@@ -1,9 +1,14 @@
 //! Lists of hosts as people and launchers write them, and this node's place in one.
 
-use std::collections::BTreeSet;
+use std::collections::HashSet;
 use std::net::Ipv6Addr;
 
 pub const MOST_HOSTS: usize = 16_384;
+/// A list may repeat its hosts, as for each of their slots, and no more than this.
+const MOST_MENTIONS: usize = 64 * MOST_HOSTS;
+const LONGEST_NAME_BYTES: usize = 255;
+/// Slurm writes a scattered allocation as one long range.
+const LONGEST_PATTERN_BYTES: usize = 128 << 10;
 /// Ends the name that is made up for a host whose own is not known.
 pub const NAMELESS: &str = ".invalid";
 
@@ -12,8 +17,11 @@ fn too_many() -> String {
 }
 
 /// Expands `rack[1-2]-n[01-04,09]`.
-fn expand(pattern: &str) -> Result<Vec<String>, String> {
+pub fn expand(pattern: &str) -> Result<Vec<String>, String> {
     let malformed = || format!("{pattern:?} is not a host's name, or a range like node[01-16]");
+    if pattern.len() > LONGEST_PATTERN_BYTES {
+        return Err(format!("a word is longer than {LONGEST_PATTERN_BYTES} bytes"));
+    }
     let mut names = vec![String::new()];
     let mut rest = pattern;
     while let Some((before, after)) = rest.split_once('[') {
@@ -30,13 +38,20 @@ fn expand(pattern: &str) -> Result<Vec<String>, String> {
                 return Err(too_many());
             }
         }
+        if names[0].len() + before.len() + numbers.iter().map(String::len).max().unwrap_or(0) > LONGEST_NAME_BYTES {
+            return Err(malformed());
+        }
         names =
             names.iter().flat_map(|name| numbers.iter().map(move |number| format!("{name}{before}{number}"))).collect();
         rest = later;
     }
-    let names = Vec::from_iter(names.into_iter().map(|name| name + rest));
-    let is_plain = names[0].chars().all(|letter| letter.is_ascii_alphanumeric() || "-._".contains(letter));
-    if is_plain && names[0].len() < 256 { Ok(names) } else { Err(malformed()) }
+    let first = format!("{}{rest}", names[0]);
+    let is_plain = first.chars().all(|letter| letter.is_ascii_alphanumeric() || "-._".contains(letter));
+    if is_plain && first.len() <= LONGEST_NAME_BYTES {
+        Ok(names.into_iter().map(|name| name + rest).collect())
+    } else {
+        Err(malformed())
+    }
 }
 
 /// The hosts that one word names. An IPv6 address may stand in brackets, and must if slots follow it.
@@ -50,21 +65,48 @@ fn names_in(word: &str) -> Result<Vec<String>, String> {
     }
 }
 
+/// The words of a line that name hosts. Slurm's `NodeName=` names them too, and any other `key=value` is a setting of theirs.
+fn host_words(line: &str) -> Result<Vec<&str>, String> {
+    let mut depth = 0;
+    let words = line.split('#').next().unwrap_or_default().split(|letter: char| {
+        depth += i32::from(letter == '[') - i32::from(letter == ']');
+        letter.is_whitespace() || letter == ',' && depth == 0
+    });
+    let mut hosts = Vec::new();
+    let mut is_in_settings = false;
+    for word in words.filter(|word| !word.is_empty()) {
+        match word.split_once('=') {
+            Some((key, value)) if key.eq_ignore_ascii_case("NodeName") => hosts.push(value),
+            Some(_) if hosts.is_empty() => return Err(format!("{word:?} is a setting, and no host comes before it")),
+            Some(_) => is_in_settings = line.trim_start().to_ascii_lowercase().starts_with("nodename="),
+            // The commas of Slurm's `Features=a,b` part no hosts.
+            None if is_in_settings => {}
+            None => hosts.push(word),
+        }
+    }
+    Ok(hosts)
+}
+
 /// Takes comments, blank lines, commas, ranges, and MPI's `slots=8` and `:8`. A host that is repeated counts once.
 pub fn parse(text: &str) -> Result<Vec<String>, String> {
+    parse_with(text, |_| false)
+}
+
+/// The same, and a word of which `is_literal` says so is taken as it stands, though no host could have that name.
+pub fn parse_with(text: &str, is_literal: impl Fn(&str) -> bool) -> Result<Vec<String>, String> {
     let mut hosts = Vec::new();
-    let mut seen = BTreeSet::new();
+    let mut seen = HashSet::new();
+    let mut mentions = 0;
     for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
-        let mut depth = 0;
-        let words = line.split('#').next().unwrap_or_default().split(|letter: char| {
-            depth += i32::from(letter == '[') - i32::from(letter == ']');
-            letter.is_whitespace() || letter == ',' && depth == 0
-        });
-        for word in words.filter(|word| !word.is_empty() && !word.contains('=')) {
-            let names = names_in(word).map_err(|cause| format!("line {number}: {cause}"))?;
+        let at_line = |cause| format!("line {number}: {cause}");
+        for word in host_words(line).map_err(at_line)? {
+            let names = if is_literal(word) { vec![word.to_owned()] } else { names_in(word).map_err(at_line)? };
+            mentions += names.len();
             hosts.extend(names.into_iter().filter(|name| seen.insert(name.to_lowercase())));
             if hosts.len() > MOST_HOSTS {
                 return Err(too_many());
+            } else if mentions > MOST_MENTIONS {
+                return Err(at_line(format!("with their repeats, there are more than {MOST_MENTIONS} names")));
             }
         }
     }
@@ -98,6 +140,16 @@ mod tests {
             [("a\nn[3-1]", "line 2"), ("n[1-4", "not a host"), ("a;b", "not a host"), ("n[0-999999999]", "more than")]
         {
             assert!(parse(text).unwrap_err().contains(cause), "{text}");
+        }
+    }
+
+    #[test]
+    fn no_host_is_dropped_in_silence_and_no_list_exhausts_the_reader() {
+        assert_eq!(parse("NodeName=n[1-2] CPUs=8 Features=a,b\nn3 slots=8").unwrap(), ["n1", "n2", "n3"]);
+        assert!(parse("n1\nhost=n2").unwrap_err().contains("line 2"));
+        assert!(parse(&"n[1-16000]\n".repeat(300_000)).unwrap_err().contains("repeats"));
+        for long in [format!("{}[1-16000]", "n".repeat(100_000)), format!("n[1-16000]{}", "n".repeat(1 << 20))] {
+            assert!(parse(&long).is_err());
         }
     }
 
