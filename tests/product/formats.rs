@@ -20,6 +20,9 @@ fn format_1_opens_whole() {
         .says("sm1");
     qualify("export report --format csv").exits(0).says("gpu.gemm,metric,bf16_64x64x64");
     qualify("fleet report --waivers waivers.toml --out OUT").exits(1).says("1 rejected");
+    // The sample's run was partial and replayed. Its failure stands beside a newer report.
+    qualify("--root capture --only node.parts --out OUT/new");
+    qualify("fleet report OUT/new --out OUT").exits(1).says("wrong-answer");
     qualify("profile --from report").exits(0).says("gpus = 2");
 
     fs::copy(format!("{SAMPLES}/report/journal.jsonl"), out.path().join("journal.jsonl")).unwrap();

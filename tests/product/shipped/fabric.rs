@@ -3,10 +3,18 @@
 use std::process::Command;
 
 use super::node::{IMAGE, Node};
-use crate::outcome::{Report, items, names_in, run};
+use crate::outcome::{Outcome, Report, items, names_in, run};
 
 /// The exit status of `qualify verify` for a report that is not intact.
 const UNVERIFIED: i32 = 4;
+
+/// Makes the rack of rack.sh, and runs these pieces of shell code there, in the folder of `desk`.
+pub fn on_rack_of(desk: &Node, code: &[&str]) -> Outcome {
+    let mut rack = Command::new("timeout");
+    rack.args("200 unshare --mount --net --uts --pid --fork --kill-child --mount-proc sh -c".split(' '));
+    rack.args([include_str!("rack.sh"), "rack"]).args(code).current_dir(desk.path(""));
+    run(rack.env_remove("LD_LIBRARY_PATH"))
+}
 
 /// Runs `script` on the rack of rack.sh, where `fabric NAME` prints the command for a run that writes to that folder.
 fn on_rack(script: &str) -> Node {
@@ -19,10 +27,7 @@ fn on_rack(script: &str) -> Node {
     let fabric = format!(
         "fabric() {{ echo {IMAGE} fabric --token-file $PWD/token --root $PWD/root${{2-}} --profile $PWD/order.toml --out $PWD/$1; }};"
     );
-    let mut rack = Command::new("timeout");
-    rack.args("200 unshare --mount --net --uts --pid --fork --kill-child --mount-proc sh -c".split(' '));
-    rack.args([include_str!("rack.sh"), "rack", &fabric, script]).current_dir(node.path(""));
-    let outcome = run(rack.env_remove("LD_LIBRARY_PATH")).exits(0);
+    let outcome = on_rack_of(&node, &[&fabric, script]).exits(0);
     println!("{}", outcome.text);
     node
 }

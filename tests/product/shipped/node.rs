@@ -15,7 +15,7 @@ use crate::outcome::{Outcome, names_in, run};
 pub const IMAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/dist/qualify");
 /// The checks whose libraries the stand-in node lacks, unless a test installs them.
 pub const OF_LIBRARIES: [&str; 5] = ["gpu.blas", "gpu.convolution", "gpu.inference", "gpu.video", "gpu.render"];
-const SIZES: &str = "[sizes]\ngemm = 64\nskinny_depths = []\nbandwidth_mib = 1\ncopy_mib = 1\npeer_kib = 32\nhost_mib = 4\ntime_scale = 0.05\n";
+pub const SIZES: &str = "[sizes]\ngemm = 64\nskinny_depths = []\nbandwidth_mib = 1\ncopy_mib = 1\npeer_kib = 32\nhost_mib = 4\ntime_scale = 0.05\n";
 
 pub fn pci(index: usize) -> String {
     format!("0000:{:02x}:00.0", 0x1b + 0x10 * index)

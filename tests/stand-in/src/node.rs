@@ -93,6 +93,8 @@ pub struct Gpu {
     pub xid_follows_fault: bool,
     /// The share of the GPU's memory that cannot be allocated.
     pub withheld: f64,
+    /// Its serial number, which its UUID then holds too. Without one, those of every stand-in node are the same.
+    pub serial: Option<String>,
     /// The share by which all work takes longer.
     pub slower: f64,
     /// The seconds for which the GPU stands idle whenever the host reads from it.
@@ -136,7 +138,7 @@ impl Gpu {
     }
 
     pub fn uuid(&self) -> String {
-        format!("GPU-stand-in-{}", self.pci.replace([':', '.'], "-"))
+        format!("GPU-stand-in-{}", self.serial.clone().unwrap_or_else(|| self.pci.replace([':', '.'], "-")))
     }
 }
 

@@ -145,7 +145,7 @@ exports! {
     fn nvmlDeviceGetName(handle: usize, out: *mut u8, _: u32) { query(handle, |_| put_text(out, "Stand-in GPU")) }
     fn nvmlDeviceGetUUID(handle: usize, out: *mut u8, _: u32) { query(handle, |gpu| put_text(out, &gpu.uuid())) }
     fn nvmlDeviceGetSerial(handle: usize, out: *mut u8, _: u32) {
-        query(handle, |_| put_text(out, &format!("STANDIN{handle}")))
+        query(handle, |gpu| put_text(out, &gpu.serial.clone().unwrap_or_else(|| format!("STANDIN{handle}"))))
     }
     fn nvmlDeviceGetBoardPartNumber(handle: usize, out: *mut u8, _: u32) {
         query(handle, |_| put_text(out, "692-STAND-IN"))

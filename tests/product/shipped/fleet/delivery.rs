@@ -63,6 +63,21 @@ impl Draft {
         Self::of(node).set("/run/suite", "fabric").set("/checks", json!([check]))
     }
 
+    pub fn failing(node: &str) -> Self {
+        Self::of(node).finds("fail", "wrong-answer", &format!("{}/sm17", gpu(2)))
+    }
+
+    /// Sets a field of the run that the reports of the first release lack.
+    pub fn with(mut self, field: &str, value: impl Into<Value>) -> Self {
+        self.0["run"][field] = value.into();
+        self
+    }
+
+    pub fn with_parts(mut self, change: impl FnOnce(&mut Vec<Value>)) -> Self {
+        change(self.0["parts"].as_array_mut().unwrap());
+        self
+    }
+
     pub fn set(mut self, pointer: &str, value: impl Into<Value>) -> Self {
         *self.0.pointer_mut(pointer).expect(pointer) = value.into();
         self
@@ -116,11 +131,15 @@ impl Delivery {
         }
     }
 
-    /// Each is later than the last. The first has the id `r1`.
-    pub fn add(&mut self, draft: Draft) -> PathBuf {
+    /// Each is later than the last, unless it has a time of its own. The first has the id `r1`, unless it has one too.
+    pub fn add(&mut self, mut draft: Draft) -> PathBuf {
         self.count += 1;
         let started = humantime::format_rfc3339(std::time::UNIX_EPOCH + std::time::Duration::from_secs(self.count));
-        let draft = draft.set("/run/id", format!("r{}", self.count)).set("/run/started", started.to_string());
+        for (field, value) in [("id", format!("r{}", self.count)), ("started", started.to_string())] {
+            if draft.0["run"][field] == "" {
+                draft = draft.with(field, value);
+            }
+        }
         // The later, the earlier by name.
         let folder = self.desk.path(format!("stick/rack{}/{}", self.count % 3, 99_999 - self.count));
         self.seal(&folder, &draft.0.to_string(), "");
@@ -129,6 +148,17 @@ impl Delivery {
 
     pub fn fleet(&self, options: &[&str]) -> Outcome {
         self.desk.qualify(&[&["fleet", "stick", "--out", "stick"], options].concat())
+    }
+
+    #[track_caller]
+    pub fn decide(&self, options: &[&str], exit: i32) -> Decision {
+        Decision::of(self, &self.fleet(options).exits(exit))
+    }
+
+    /// Writes the file `waivers`, with one waiver for each of these texts.
+    pub fn waive(&self, waivers: &[&str]) {
+        let tables = waivers.iter().map(|lines| format!("[[waiver]]\n{lines}\n"));
+        self.desk.write("waivers", &format!("format = 1\n{}", String::from_iter(tables)));
     }
 }
 

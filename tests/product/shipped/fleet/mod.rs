@@ -1,10 +1,15 @@
 //! Many reports, and the formats of other tools.
 
+mod certificate;
 mod delivery;
 mod exports;
+mod histories;
+mod manifest;
+mod manual;
 mod outliers;
 mod speed;
 mod standings;
+mod sticks;
 mod superbench;
 
 use std::path::Path;
