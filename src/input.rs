@@ -1,10 +1,11 @@
 //! Reading files that people saved: with a limit on their size, in the encodings that editors use.
 //!
-//! This file alone turns such bytes into text. The byte-order mark says whether they are UTF-8 or UTF-16.
+//! [`utf8_reader`] alone turns such bytes into text. The byte-order mark says whether they are UTF-8 or UTF-16.
 
-use std::borrow::Cow;
 use std::io::{self, Read};
 use std::path::Path;
+
+use encoding_rs_io::DecodeReaderBytesBuilder;
 
 pub const MIB: u64 = 1 << 20;
 
@@ -34,95 +35,43 @@ pub fn bytes(path: &Path, most: u64) -> io::Result<Vec<u8>> {
     if bytes.len() as u64 > most { Err(too_large()) } else { Ok(bytes) }
 }
 
-const MARK: &str = "\u{feff}";
+/// The byte-order mark, which files that were joined have at the start of each.
+pub const MARK: &str = "\u{feff}";
 
-#[derive(Clone, Copy)]
-enum Encoding {
-    Utf8,
-    /// UTF-16, with the function that decodes a unit in its byte order.
-    Utf16(fn([u8; 2]) -> u16),
-}
-
-impl Encoding {
-    fn by_mark(start: &[u8]) -> Self {
-        match start {
-            [0xff, 0xfe, ..] => Self::Utf16(u16::from_le_bytes),
-            [0xfe, 0xff, ..] => Self::Utf16(u16::from_be_bytes),
-            _ => Self::Utf8,
-        }
-    }
-
-    /// Some tools write UTF-16 without a mark. A file with a NUL byte is refused as UTF-8, so taking one that has a NUL
-    /// in its first unit for UTF-16 misreads nothing that would otherwise be read.
-    fn of_text_file(start: &[u8]) -> Self {
-        match start {
-            [1..=255, 0, ..] => Self::Utf16(u16::from_le_bytes),
-            [0, 1..=255, ..] => Self::Utf16(u16::from_be_bytes),
-            _ => Self::by_mark(start),
-        }
-    }
-}
-
-/// UTF-8 text without the byte-order mark at its start, if it has one.
-pub fn without_mark(text: &[u8]) -> &[u8] {
-    text.strip_prefix(MARK.as_bytes()).unwrap_or(text)
+/// Reads `source` as UTF-8, without the byte-order mark at its start.
+///
+/// The mark of UTF-16 has the text converted. Other bytes pass unchanged, valid or not, since a log may hold any.
+pub fn utf8_reader(source: impl Read) -> impl Read {
+    DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(source)
 }
 
 /// Decodes a whole file, and changes nothing in it but to drop the byte-order mark at its start.
 pub fn decode_verbatim(bytes: Vec<u8>) -> Result<String, String> {
-    let mut text: String = match Encoding::of_text_file(&bytes) {
-        Encoding::Utf16(unit) => {
-            let (units, odd_byte) = bytes.as_chunks();
-            match char::decode_utf16(units.iter().copied().map(unit)).collect() {
-                Ok(text) if odd_byte.is_empty() => text,
-                _ => return Err("it begins as UTF-16 text, and is damaged or cut short".into()),
-            }
-        }
-        Encoding::Utf8 => String::from_utf8(bytes).map_err(|error| {
-            let before = &error.as_bytes()[..error.utf8_error().valid_up_to()];
-            format!("line {} is not UTF-8 text; save the file as UTF-8", 1 + memchr::memchr_iter(b'\n', before).count())
-        })?,
-    };
-    if text.contains('\0') {
-        return Err("it is not text: it holds NUL bytes".into());
+    let mut utf8 = Vec::with_capacity(bytes.len());
+    utf8_reader(&bytes[..]).read_to_end(&mut utf8).map_err(|cause| cause.to_string())?;
+    if utf8.contains(&0) {
+        return Err(
+            "it holds NUL bytes, so it is not text, or is UTF-16 without a byte-order mark; save it as UTF-8".into()
+        );
     }
-    if text.starts_with(MARK) {
-        text.drain(..MARK.len());
+    // The decoder writes U+FFFD in place of what it cannot convert.
+    let has_replacement = |text: &[u8]| memchr::memmem::find(text, "\u{fffd}".as_bytes()).is_some();
+    if has_replacement(&utf8) && !has_replacement(&bytes) {
+        return Err("it begins as UTF-16 text, and is damaged or cut short".into());
     }
-    Ok(text)
+    String::from_utf8(utf8).map_err(|error| {
+        let before = &error.as_bytes()[..error.utf8_error().valid_up_to()];
+        format!("line {} is not UTF-8 text; save the file as UTF-8", 1 + memchr::memchr_iter(b'\n', before).count())
+    })
 }
 
 /// Decodes a whole file, and makes every line end a line feed.
 pub fn decode(bytes: Vec<u8>) -> Result<String, String> {
     let mut text = decode_verbatim(bytes)?;
-    // Files that were joined have a mark at the start of each.
     if text.contains(MARK) {
         text = text.replace(MARK, "");
     }
     Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text })
-}
-
-/// Turns a stream of any length into UTF-8, piece by piece. It refuses nothing, since a log may hold any bytes.
-#[derive(Default)]
-pub struct StreamDecoder {
-    /// `None` until the first piece has been seen.
-    encoding: Option<Encoding>,
-    /// The start of a UTF-16 character whose end is in the next piece.
-    pending: Vec<u8>,
-}
-
-impl StreamDecoder {
-    pub fn decode<'p>(&mut self, piece: &'p [u8]) -> Cow<'p, [u8]> {
-        let Encoding::Utf16(unit) = *self.encoding.get_or_insert_with(|| Encoding::by_mark(piece)) else {
-            return piece.into();
-        };
-        self.pending.extend(piece);
-        let mut units: Vec<u16> = self.pending.as_chunks().0.iter().copied().map(unit).collect();
-        let is_high_surrogate = |unit: &mut u16| (0xd800..0xdc00).contains(unit);
-        units.pop_if(is_high_surrogate);
-        self.pending.drain(..2 * units.len());
-        String::from_utf16_lossy(&units).into_bytes().into()
-    }
 }
 
 pub fn text(path: &Path, most: u64) -> Result<String, Error> {
@@ -156,10 +105,10 @@ mod tests {
 
     #[test]
     fn every_usual_encoding_gives_the_same_text() {
-        for saved in ["é1\r\nb\r", "\u{feff}é1\nb\n"] {
+        for saved in ["\u{feff}é1\r\nb\r", "\u{feff}é1\nb\n"] {
             let [little, big] =
                 [u16::to_le_bytes, u16::to_be_bytes].map(|order| saved.encode_utf16().flat_map(order).collect());
-            for bytes in [saved.into(), little, big] {
+            for bytes in [saved.into(), saved[MARK.len()..].into(), little, big] {
                 assert_eq!(decode(bytes).as_deref(), Ok("é1\nb\n"));
             }
         }
@@ -173,22 +122,33 @@ mod tests {
     }
 
     #[test]
-    fn a_stream_may_be_cut_anywhere_after_its_mark() {
+    fn a_stream_may_be_cut_anywhere() {
         let text = "\u{feff}Xid 79 é 🙂\n";
         let [little, big] =
             [u16::to_le_bytes, u16::to_be_bytes].map(|order| Vec::from_iter(text.encode_utf16().flat_map(order)));
         for bytes in [text.into(), little, big] {
-            for piece_bytes in 2..8 {
-                let mut decoder = StreamDecoder::default();
-                let decoded = bytes.chunks(piece_bytes).flat_map(|piece| decoder.decode(piece).into_owned());
-                assert_eq!(Vec::from_iter(decoded), text.as_bytes());
+            for cut in 0..bytes.len() {
+                let decoded = io::read_to_string(utf8_reader(bytes[..cut].chain(&bytes[cut..]))).unwrap();
+                assert_eq!(decoded, text[MARK.len()..]);
             }
         }
     }
 
     #[test]
+    fn a_replacement_character_that_was_saved_is_kept() {
+        assert_eq!(decode("a\u{fffd}".into()).as_deref(), Ok("a\u{fffd}"));
+    }
+
+    #[test]
     fn what_is_not_text_or_too_large_is_refused_with_the_cause() {
-        for (bytes, cause) in [(&b"a\n\xe9"[..], "line 2"), (b"\xff\xfea", "UTF-16"), (b"PK\x03\x04\0", "NUL")] {
+        for (bytes, cause) in [
+            (&b"a\n\xe9"[..], "line 2"),
+            (b"\xef\xbb\xbfa\n\xe9", "line 2"),
+            (b"\xff\xfea", "cut short"),
+            (b"\xff\xfea\0\0\xd8b\0", "damaged"),
+            (b"a\0b\0", "without a byte-order mark"),
+            (b"PK\x03\x04\0", "NUL"),
+        ] {
             assert!(decode(bytes.into()).unwrap_err().contains(cause), "{cause}");
         }
         assert!(text("/dev/zero".as_ref(), MIB).unwrap_err().problem.contains("limit of 1 MiB"));

@@ -1,6 +1,6 @@
 //! `qualify logs`.
 
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, BufReader, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
 use clap::Args;
@@ -8,17 +8,12 @@ use clap::Args;
 use super::text::{eprint_line, print_json, print_line, serde_name};
 use super::{Exit, Failure};
 use crate::facts::logs::{Event, GAP, Scanner};
-use crate::input::StreamDecoder;
+use crate::input;
 use crate::model::Severity;
 
-/// How files that are not plain text begin, and what to do with them.
-const NOT_TEXT: [(&[u8], &str); 5] = [
-    (b"\x1f\x8b", "it is compressed; pipe it through zcat, and give - as the file"),
-    (b"\xfd7zXZ", "it is compressed; pipe it through xzcat, and give - as the file"),
-    (b"\x28\xb5\x2f\xfd", "it is compressed; pipe it through zstdcat, and give - as the file"),
-    (b"BZh9", "it is compressed; pipe it through bzcat, and give - as the file"),
-    (b"LPKSHHRH", "it is a binary journal; pipe `journalctl -k --file` in, and give - as the file"),
-];
+const BINARY_FILE: &str = "it is not text. Pipe a compressed log through zcat or the like, a binary journal through \
+    `journalctl -k --file`, or UTF-16 without a byte-order mark through iconv, and give - as the file";
+const READ_BYTES: usize = 1 << 16;
 
 #[derive(Args)]
 pub struct Options {
@@ -41,11 +36,10 @@ fn open(path: &Path) -> io::Result<Box<dyn Read>> {
 }
 
 fn scan(path: &Path) -> io::Result<Scanner> {
-    let mut file = open(path)?;
-    let mut decoder = StreamDecoder::default();
+    // The decoder begins with a read of three bytes, which /dev/kmsg would refuse.
+    let mut file = input::utf8_reader(BufReader::with_capacity(READ_BYTES, open(path)?));
     let mut scanner = Scanner::default();
-    let mut buffer = vec![0; 1 << 18];
-    let mut is_start = true;
+    let mut buffer = vec![0; READ_BYTES];
     loop {
         let bytes = match file.read(&mut buffer) {
             Ok(0) => break,
@@ -54,17 +48,10 @@ fn scan(path: &Path) -> io::Result<Scanner> {
             Err(error) if matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::Interrupted) => continue,
             Err(error) => return Err(error),
         };
-        if is_start && let Some((_, advice)) = NOT_TEXT.iter().find(|(start, _)| bytes.starts_with(start)) {
-            return Err(io::Error::other(*advice));
-        }
-        is_start = false;
-        scanner.feed(&decoder.decode(bytes));
+        scanner.feed(bytes);
     }
-    scanner.finish_line();
-    if !scanner.has_text {
-        scanner.note_loss("empty", "the log is empty");
-    }
-    Ok(scanner)
+    scanner.finish_file();
+    if scanner.is_binary() { Err(io::Error::other(BINARY_FILE)) } else { Ok(scanner) }
 }
 
 /// Prints the first of each group of like events, with their number.
@@ -101,8 +88,11 @@ pub fn run(options: &Options) -> Result<Exit, Failure> {
     let mut scanner = scan(&options.file).map_err(Failure::at(&options.file))?;
     let events = scanner.take_events();
     let any = |severity| events.iter().any(|event| event.notice.severity == severity);
-    let (exit, verdict) = if any(Severity::Fail) {
+    let blames_hardware = |event: &Event| event.notice.severity == Severity::Fail && !event.notice.inconclusive;
+    let (exit, verdict) = if events.iter().any(blames_hardware) {
         (Exit::Fail, "there are hardware errors")
+    } else if any(Severity::Fail) {
+        (Exit::Fail, "there are errors, of the hardware or of its set-up")
     } else if events.iter().any(|event| event.notice.kind == GAP) {
         (Exit::Incomplete, "the log is not whole, so it is not known to be clean")
     } else if any(Severity::Warn) {

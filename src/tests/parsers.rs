@@ -211,13 +211,22 @@ fn kernel_logs() {
         amdgpu 0000:05:00.0: amdgpu: 2 uncorrectable hardware errors detected in umc block\n\
         mce: [Hardware Error]: CPU 3: Machine Check: 0 Bank 7: be00000000800400\n\
         EDAC MC0: 1 CE memory read error on CPU_SrcID#0_MC#0_Chan#1_DIMM#0 (channel:1 slot:0)\n\
-        mlx5_core 0000:1a:00.0: print_health_info:423:(pid 0): synd 0x8: unrecoverable hardware error\n";
+        mlx5_core 0000:1a:00.0: print_health_info:423:(pid 0): synd 0x8: unrecoverable hardware error\n\
+        3,7,206764307,-;NVRM: Xid (PCI:0000:18:00): 45, Ch 00000001 caused by previous Xid 149\r\n\
+        kern  :err   : 2026-01-07T10:02:00,123456-06:00 md/raid1:md0: Disk failure on nvme0c3n1p1, disabling device.\r\
+        <4>1 2026-01-07T10:02:10Z node kernel - - - DMAR: [DMA Read] Request device [1b:00.0] fault addr 0x1000\n\
+        May  9 14:02:03 node1 kernel: [86120.120001] ice 0000:0c:00.0 eth0: NIC Link is Down\n\
+        node1: [Sun Feb 23 16:24:18 2025] ice 0000:0c:00.0 eth0: NIC Link is up\n\
+        \x1b[32m[ 1.5] \x1b[0m{1}[Hardware Error]: event severity: corrected\n\
+        \0\0{1}[Hardware Error]: node: 1 card: 4 module: 0\n\
+        Oct  1 10:00:00 node1 sudo[990]: COMMAND=/usr/bin/grep \"Kernel panic\"\n\
+        {\"SYSLOG_IDENTIFIER\":\"kernel\",\"MESSAGE\":\"infiniband mlx5_0: Couldn't start port\"}\n";
     withstands(log, |bytes, _| {
         let mut scanner = logs::Scanner::default();
         for chunk in bytes.chunks(97) {
             scanner.feed(chunk);
         }
-        scanner.finish_line();
+        scanner.finish_file();
         scanner.take_events().iter().map(logs::Event::title).count() > 0
     });
 }

@@ -2,6 +2,7 @@
 
 mod cargo_build;
 mod formats;
+mod logs;
 mod node;
 mod outcome;
 mod shipped;

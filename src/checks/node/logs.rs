@@ -7,7 +7,7 @@ use crate::model::PartId;
 use crate::model::{Code, Effect, Finding, Judgement, NODE, Severity};
 
 fn part(event: &Event, inventory: &Inventory) -> PartId {
-    let named = || inventory.drives.iter().find(|drive| drive.kind.part(&drive.name) == event.part);
+    let named = || inventory.cards().find(|card| card.kind.part(&card.name) == event.part);
     event
         .notice
         .pci
@@ -23,19 +23,26 @@ fn judge(event: &Event, is_history: bool, inventory: &Inventory) -> Finding {
         (Severity::Info, _) => Code::LogNote,
         (_, true) => Code::LogHistory,
         (Severity::Warn, false) => Code::LogWarning,
+        (Severity::Fail, false) if notice.inconclusive => Code::LogWarning,
         (Severity::Fail, false) => Code::LogError,
     };
     let when = if is_history { "Before" } else { "During" };
     let quoted = if event.text.is_empty() { String::new() } else { format!(" It reads: {}", event.text) };
     let message = format!("{when} the run the kernel log had {}: {}.{quoted}", event.title(), notice.meaning);
     let finding = Finding::new(code, &part(event, inventory), message).about(event.title());
-    if code == Code::LogHistory { finding } else { Finding { action: notice.action.into(), ..finding } }
+    if code == Code::LogHistory && !notice.inconclusive {
+        return finding;
+    }
+    let finding = Finding { action: notice.action.into(), ..finding };
+    // A failure that need not be the hardware's is no pass, and blames no part.
+    let is_unexplained = code == Code::LogWarning && notice.severity == Severity::Fail;
+    if is_unexplained { finding.with_effect(Effect::Incomplete) } else { finding }
 }
 
 /// Whether an event of this boot leaves a GPU unfit until it is reset, with no later word that it has recovered.
 fn awaits_reset(event: &Event, history: &[Event]) -> bool {
     let xid = |event: &Event| match (event.notice.kind, event.notice.code) {
-        ("xid", EventCode::Number(number)) => Some(number),
+        ("xid", EventCode::Number(number)) => event.notice.cause.or(Some(number)),
         _ => None,
     };
     // Xid 154 tells of each change in the recovery action, like "from 0x1 (GPU Reset Required) to 0x0 (None)".
@@ -98,5 +105,36 @@ impl Observer for Logs {
             }
             _ => Judgement::default(),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::facts::logs::Scanner;
+
+    fn event(line: &str) -> Event {
+        let mut scanner = Scanner::default();
+        scanner.feed(line.as_bytes());
+        scanner.finish_line();
+        scanner.take_events().remove(0)
+    }
+
+    #[test]
+    fn only_a_fault_that_is_surely_the_hardwares_fails_a_run() {
+        for (line, effect) in [
+            ("amdgpu 0000:65:00.0: amdgpu: device lost from bus!", Effect::Fail),
+            ("amdgpu 0000:65:00.0: amdgpu: GPU reset(2) failed", Effect::Incomplete),
+            ("INFO: task python3:77 blocked for more than 120 seconds.", Effect::Warn),
+        ] {
+            assert_eq!(judge(&event(line), false, &Inventory::default()).effect, effect, "{line}");
+            assert_eq!(judge(&event(line), true, &Inventory::default()).effect, Effect::Warn, "{line}");
+        }
+    }
+
+    #[test]
+    fn an_xid_that_is_known_only_by_its_consequence_still_awaits_a_reset() {
+        assert!(awaits_reset(&event("NVRM: Xid (PCI:0000:3b:00): 45, Ch 00000001 caused by previous Xid 95"), &[]));
+        assert!(!awaits_reset(&event("NVRM: Xid (PCI:0000:3b:00): 45, Ch 00000001 caused by previous Xid 31"), &[]));
     }
 }

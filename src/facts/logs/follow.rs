@@ -2,6 +2,7 @@
 
 use std::io::{ErrorKind, Read};
 
+use super::scanner::Gap;
 use super::{Event, GAP, Scanner};
 use crate::facts::Root;
 
@@ -54,7 +55,7 @@ impl KernelLog {
                 // Records were overwritten. The numbers of those that follow will show it.
                 Err(error) if error.kind() == ErrorKind::BrokenPipe => {}
                 Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => return,
-                Err(_) => return self.scanner.note_loss("unreadable", "the log could not be read"),
+                Err(_) => return self.scanner.note_gap(Gap::Unreadable),
             }
         }
     }

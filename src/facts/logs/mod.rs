@@ -1,21 +1,30 @@
 //! Reads kernel logs: raw kmsg, dmesg in its forms, journal and syslog text, and Fabric Manager's log.
-//! The parsers match on the kernel's message and not on the prefix before it, so the form makes no difference.
+//!
+//! `scanner` cuts a stream into lines, and `prefix` finds each line's message and its writer. `rules` finds the rule that
+//! fits the message, `reader` acts on it, and `events` keeps the result. The rules themselves are data, in `rules/`.
 
+mod apei;
+mod events;
+mod flaps;
 mod follow;
-mod host;
-mod nvidia;
+mod phrase;
+mod prefix;
+mod reader;
 mod rules;
 mod scanner;
+mod subject;
 #[cfg(test)]
 mod tests;
+mod xid;
 
+use std::borrow::Cow;
 use std::fmt;
 
 use serde::Serialize;
 
 pub use follow::KernelLog;
-pub use nvidia::{XidClass, xid_class};
 pub use scanner::Scanner;
+pub use xid::{XidClass, xid_class};
 
 use crate::model::{NODE, PartId, PartKind, PciAddress, Severity};
 
@@ -45,8 +54,11 @@ pub struct LogMessage {
     pub code: EventCode,
     pub pci: Option<PciAddress>,
     pub severity: Severity,
-    pub meaning: &'static str,
+    pub meaning: Cow<'static, str>,
     pub action: &'static str,
+    /// The kind of the part at `pci`.
+    #[serde(skip)]
+    part_kind: PartKind,
     /// The part, where the line names it by something other than an address.
     #[serde(skip)]
     named_part: Option<PartId>,
@@ -56,6 +68,12 @@ pub struct LogMessage {
     /// Whether the line reports damage that stays, and so counts whatever its age.
     #[serde(skip)]
     pub lasting: bool,
+    /// Whether software, set-up or another part can cause this too, so that the line alone blames no part.
+    #[serde(skip)]
+    pub inconclusive: bool,
+    /// The number of the earlier Xid that an Xid gives as its cause.
+    #[serde(skip)]
+    pub cause: Option<u64>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -70,26 +88,30 @@ pub struct Event {
 }
 
 impl LogMessage {
-    fn new(
-        kind: &'static str,
-        code: &'static str,
-        severity: Severity,
-        meaning: &'static str,
-        action: &'static str,
-    ) -> Self {
-        let code = EventCode::Name(code);
-        Self { kind, code, pci: None, severity, meaning, action, named_part: None, may_continue: false, lasting: false }
+    fn gap(code: &'static str, meaning: &'static str, action: &'static str) -> Self {
+        Self {
+            kind: GAP,
+            code: EventCode::Name(code),
+            pci: None,
+            severity: Severity::Warn,
+            meaning: meaning.into(),
+            action,
+            part_kind: PartKind::Node,
+            named_part: None,
+            may_continue: false,
+            lasting: false,
+            inconclusive: false,
+            cause: None,
+        }
     }
 
     fn part(&self) -> PartId {
-        let kind = match self.kind {
-            "xid" | "nvidia" | "amdgpu" => PartKind::Gpu,
-            "sxid" => PartKind::Nvswitch,
-            "mlx5" => PartKind::Nic,
-            "nvme" => PartKind::Drive,
-            _ => PartKind::Pci,
-        };
-        self.pci.map(|pci| kind.at(pci)).or(self.named_part.clone()).unwrap_or(NODE.clone())
+        self.pci.map(|pci| self.part_kind.at(pci)).or_else(|| self.named_part.clone()).unwrap_or(NODE.clone())
+    }
+
+    /// Orders messages by how much they say against a part.
+    fn weight(&self) -> (Severity, bool) {
+        (self.severity, !self.inconclusive)
     }
 }
 
@@ -103,37 +125,4 @@ impl Event {
         };
         format!("{kind} {}", self.notice.code)
     }
-}
-
-fn addresses(text: &str) -> impl DoubleEndedIterator<Item = PciAddress> {
-    let words = text.split(|letter: char| !letter.is_ascii_hexdigit() && !":.".contains(letter));
-    // A time of day has the same colons, but no domain of four digits.
-    words
-        .map(|word| word.trim_matches([':', '.']))
-        .filter(|word| word.find(':') >= Some(4))
-        .filter_map(|word| word.parse().ok())
-}
-
-/// Splits `text` around `words`. Most searches find nothing, and `contains` learns that several times sooner than
-/// `split_once`.
-fn around<'t>(text: &'t str, words: &str) -> Option<(&'t str, &'t str)> {
-    text.contains(words).then(|| text.split_once(words))?
-}
-
-fn after<'t>(text: &'t str, words: &str) -> Option<&'t str> {
-    around(text, words).map(|(_, rest)| rest)
-}
-
-fn leading_number(text: &str) -> Option<u64> {
-    text.split(|letter: char| !letter.is_ascii_digit()).next()?.parse().ok()
-}
-
-fn leading_hex(text: &str) -> Option<u64> {
-    u64::from_str_radix(text.trim_start_matches("0x").split(|letter: char| !letter.is_ascii_hexdigit()).next()?, 16)
-        .ok()
-}
-
-/// The number that stands just before `words`.
-fn count_before(text: &str, words: &str) -> Option<u64> {
-    around(text, words)?.0.trim_end().trim_end_matches(" new").rsplit(' ').next()?.parse().ok()
 }

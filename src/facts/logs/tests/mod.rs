@@ -1,3 +1,6 @@
+mod forms;
+mod rules;
+
 use super::*;
 
 fn scan(text: &str) -> Vec<Event> {
@@ -53,33 +56,121 @@ const MESSAGES: &[(&str, &str)] = &[
     ("nvme nvme12: controller is down; will reset: CSTS=0xffffffff, PCI_STATUS=0xffff", "nvme controller-down drive:nvme12 Fail"),
     ("critical medium error, dev nvme1n1, sector 1234 op 0x0:(READ)", "nvme medium-error drive:nvme1 Fail"),
     ("systemd-journald[412]: Missed 23 kernel messages", "gap dropped node Warn"),
-    // What a healthy node logs.
-    ("amdgpu 0000:1b:00.0: amdgpu: 0 uncorrectable hardware errors detected in umc block", ""),
-    ("pcieport 0000:00:01.0: AER: enabled with IRQ 25|acpi PNP0A08:00: _OSC: OS now controls [AER PCIeCapability]", ""),
-    ("EDAC MC0: Giving out device to module i10nm_edac controller Intel_10nm Socket#0 IMC#0: DEV 0000:fe:0c.0", ""),
-    ("mce: CPU0: Thermal monitoring enabled (TM1)|NVRM: loading NVIDIA UNIX Open Kernel Module", ""),
-    ("nvme nvme0: Shutdown timeout set to 8 seconds|nvme nvme0: pci function 0000:18:00.0", ""),
-    ("mlx5_core 0000:5c:00.0: Port module event: module 0, Cable plugged|mlx5_core 0000:5c:00.0: PCIe slot advertised sufficient power (75W).", ""),
+    ("NVRM: The NVIDIA GPU 0000:18:00.0\\x0aNVRM: (PCI ID: 10de:2901) installed in this system has\\x0aNVRM: fallen off the bus", "xid 79 gpu:0000:18:00.0 Fail"),
+    ("NVRM: GPU at PCI:0000:18:00: GPU-5096|NVRM: GPU has fallen off the bus.", "xid 79 node Fail"),
+    ("NVRM: BAR1 is 0M @ 0x0 (PCI:0000:9a:00.0)|nvidia: probe of 0000:9a:00.0 failed with error -1", "nvidia probe-failed gpu:0000:9a:00.0 Fail"),
+    ("NVRM: Xid (PCI:0000:04:00): 154, GPU recovery action changed from 0x0 (None) to 0x2 (Node Reboot Required)", "xid 154 gpu:0000:04:00.0 Fail"),
+    ("NVRM: Xid (PCI:0000:04:00): 154, from 0x1 (GPU Reset Required) to 0x3 (Drain P2P)", "xid 154 gpu:0000:04:00.0 Warn"),
+    ("NVRM: Xid (PCI:0000:04:00): 154, to 0x1 (GPU Reset Required)|NVRM: Xid (PCI:0000:04:00): 154, to 0x0 (None)", "xid 154 gpu:0000:04:00.0 Warn; xid 154 gpu:0000:04:00.0 Info"),
+    ("NVRM: Xid (PCI:0000:04:00): 154, to 0x1 (GPU Reset Required)|NVRM: Xid (PCI:0000:05:00): 154, to 0x0 (None)", "xid 154 gpu:0000:04:00.0 Fail; xid 154 gpu:0000:05:00.0 Info"),
+    ("NVRM: Xid (PCI:0000:04:00): 154, to 0x0 (None)|NVRM: Xid (PCI:0000:04:00): 154, to 0x1 (GPU Reset Required)", "xid 154 gpu:0000:04:00.0 Info; xid 154 gpu:0000:04:00.0 Fail"),
+    ("NVRM: Xid (PCI:0000:04:00): 45, pid=1, Ch 00000001", "xid 45 gpu:0000:04:00.0 Info"),
+    ("NVRM: Xid (PCI:0000:04:00): 45, pid=1, Ch 00000001 caused by previous Xid 145", "xid 45 gpu:0000:04:00.0 Warn"),
+    ("NVRM: Xid (PCI:0000:04:00): 45, pid=1, Ch 00000001 caused by previous Xid 95", "xid 45 gpu:0000:04:00.0 Fail"),
+    ("pcieport 0000:00:01.0: DPC: containment event, status:0x1f05, ERR_FATAL received from 0000:01:00.0", "aer contained pci:0000:01:00.0 Fail"),
+    ("nvme 0000:41:00.0: can't change power state from D3hot to D0 (config space inaccessible)", "pcie unreachable pci:0000:41:00.0 Fail"),
+    ("DMAR: [DMA Write NO_PASID] Request device [2c:00.1] fault addr 0x1000 [fault reason 0x05]", "iommu fault pci:0000:2c:00.1 Warn"),
+    ("amdgpu 0000:1b:00.0: AMD-Vi: Event logged [IO_PAGE_FAULT domain=0x000e address=0xfff0 flags=0x0020]", "iommu fault pci:0000:1b:00.0 Warn"),
+    ("amdgpu 0000:1b:00.0: amdgpu: WARN: GPU is throttled, expect performance decrease. PPT and HBM.", "amdgpu throttled gpu:0000:1b:00.0 Warn"),
+    ("infiniband bnxt_re3: Couldn't start port", "nic rdma-failed nic:bnxt_re3 Warn"),
+    ("ice 0000:17:00.0: probe with driver ice failed with error -5", "nic init-failed nic:0000:17:00.0 Fail"),
+    ("I/O error, dev nvme0c2n1, sector 8 op 0x0:(READ)", "nvme io-error drive:nvme2 Fail"),
+    ("I/O error, dev sdc, sector 8 op 0x1:(WRITE)|I/O error, dev sdd, sector 8 op 0x1:(WRITE)", "block io-error drive:sdc Fail; block io-error drive:sdd Fail"),
+    ("md/raid:md0: Disk failure on nvme11n1p2, disabling device.", "block array-member-failed drive:nvme11 Fail"),
+    ("general protection fault, probably for non-canonical address 0xdead000000000108: 0000 [#1] SMP NOPTI", "kernel oops node Warn"),
+    ("bnxt_en 0000:23:00.0 eth2: PCI I/O error detected", ""),
+    ("NMI watchdog: Watchdog detected hard LOCKUP on cpu 7", "kernel lockup node Warn"),
+    ("EDAC MC0: 1 CE single-bit ECC on unknown memory (node:0 DIMM location:P0 DIMM_B1 page:0x1 offset:0x0)", "edac corrected dimm:P0 DIMM_B1 Warn"),
 ];
+
+/// What comes before the kernel's message in each form of log.
+const FORMS: [&str; 19] = [
+    "",
+    "3,7,206764307,-;",
+    "[ 6781.548768] ",
+    "[ 6781.548768][ T1234] ",
+    "<3>[Sun Feb 23 16:24:18 2025] ",
+    "kern  :err   : 2026-01-07T10:02:00,123456-06:00 ",
+    "Feb 23 10:02:00 node-0a1b kernel: [   12.345678] ",
+    "2026-01-07T10:02:10.123456+00:00 node kernel: ",
+    "kernel: ",
+    "[ 6781.548768] node kernel: ",
+    "Wed 2026-01-07 10:02:10 UTC echo kernel: ",
+    "Feb 23 10:02:00 node kern.err kernel: ",
+    "<3>1 2026-01-07T10:02:10Z node kernel - - - ",
+    "/var/log/syslog.1:77:Feb 23 10:02:00 amdgpu-1 kernel: ",
+    // The prefixes of pdsh, of a serial console's logger, of netconsole and of Talos.
+    "node1: [Sun Feb 23 16:24:18 2025] ",
+    "2026-01-07 10:02:10 ",
+    "Feb 23 10:02:00 10.0.0.1 [ 6781.548768] ",
+    "10.0.0.1: kern: warning: [2026-01-07T10:02:10.123456789Z]: ",
+    "\u{feff}[ 6781.548768] ",
+];
+
+fn in_form(form: &str, lines: &str, end: &str) -> String {
+    Vec::from_iter(lines.split('|').map(|line| format!("{form}{line}"))).join(end)
+}
 
 #[test]
 fn each_message_reads_the_same_in_every_form_of_log() {
-    let forms = [
-        "",
-        "3,7,206764307,-;",
-        "[ 6781.548768] ",
-        "<3>[Sun Feb 23 16:24:18 2025] ",
-        "kern  :err   : 2026-01-07T10:02:00,123456-06:00 ",
-        "Feb 23 10:02:00 node-0a1b kernel: [   12.345678] ",
-        "2026-01-07T10:02:10.123456+00:00 node kernel: ",
-    ];
-    for (form, end) in forms.into_iter().zip(["\n", "\r\n"].into_iter().cycle()) {
+    for (form, end) in FORMS.into_iter().zip(["\n", "\r\n", "\r"].into_iter().cycle()) {
         for (lines, expected) in MESSAGES {
-            let text = lines.split('|').map(|line| format!("{form}{line}")).collect::<Vec<_>>().join(end);
+            let text = in_form(form, lines, end);
             assert_eq!(summary(&text), *expected, "{text}");
             assert!(scan(&text).iter().all(|event| !event.notice.action.is_empty()), "{text}");
         }
     }
+}
+
+#[test]
+fn a_firmware_report_names_its_dimm_in_each_layout() {
+    let start = "event severity: corrected| Error 0, type: corrected";
+    let memory = "  section_type: memory error";
+    for (fields, expected) in [
+        (
+            format!(" fru_text: A1|{memory}|  DIMM location: P0_Node0 DIMM_A1 "),
+            "apei corrected dimm:P0_Node0 DIMM_A1 Warn",
+        ),
+        (
+            format!(" fru_text: B7|{memory}|  DIMM location: not present. DMI handle: 0x0000"),
+            "apei corrected dimm:B7 Warn",
+        ),
+        (
+            format!(" fru_text: CorrectedErr|{memory}|  node:1 card:4 module:0 rank:0"),
+            "apei corrected dimm:node 1 card 4 module 0 Warn",
+        ),
+        (format!(" fru_text: CorrectedErr|{memory}|  node: 1 device: 2"), "apei corrected node Warn"),
+        (" fru_text: CPU1|  section_type: general processor error".into(), "apei corrected node Warn"),
+        (
+            format!("{memory}|  DIMM location: A1| Error 1, type: fatal|{memory}|  DIMM location: A2"),
+            "apei corrected dimm:A1 Warn; apei fatal dimm:A2 Fail",
+        ),
+    ] {
+        assert_eq!(summary(&in_form("{3}[Hardware Error]: ", &format!("{start}|{fields}"), "\n")), expected);
+    }
+}
+
+#[test]
+fn a_link_flaps_only_if_it_keeps_coming_back_in_one_boot() {
+    let bounce = |seconds: u32, port: u32| {
+        let link = format!("[{seconds}.000000] ice 0000:17:00.{port} eth{port}: NIC Link is");
+        format!("{link} Down\n{link} up 100 Gbps Full Duplex\n")
+    };
+    let flap = "link flapping nic:0000:17:00.1 Warn";
+    let at = |times: &[u32]| summary(&String::from_iter(times.iter().map(|&seconds| bounce(seconds, 1))));
+    assert_eq!(at(&[1000, 1100, 1200]), flap);
+    assert_eq!(at(&[10, 20, 30, 40, 50, 60]), flap);
+    assert_eq!(at(&[1000, 1100]), "");
+    let by_the_clock = |time: &str| {
+        let bounces = bounce(0, 1).repeat(3).replace("[0.000000]", &format!("Feb 24 {time} node kernel:"));
+        summary(&format!("Feb 23 23:59:30 node kernel: Linux version 6.8.0\n{bounces}"))
+    };
+    assert_eq!(by_the_clock("00:01:00"), "", "it was being set up");
+    assert_eq!(by_the_clock("00:10:00"), flap);
+    assert_eq!(at(&[10, 20, 30, 9000]), "", "it was being set up");
+    assert_eq!(at(&[1000, 200_000, 400_000]), "", "the returns are days apart");
+    assert_eq!(summary(&[0, 1, 2].map(|port| bounce(1000, port)).concat()), "", "each port went down once");
+    assert_eq!(summary(&format!("Linux version 6.8.0\n{}", bounce(1000, 1)).repeat(3)), "", "it went down once a boot");
 }
 
 #[test]
@@ -110,7 +201,7 @@ fn corpus_logs_read_as_their_sources_say() {
     assert_eq!(of("kmsg-raw-peermem.log"), ["peermem error node Warn"; 7].join("; "));
     assert_eq!(of("fabricmanager.log"), "sxid 12028 nvswitch:0000:86:00.0 Warn");
     let amd = [
-        "iommu fault node Warn",
+        "iommu fault pci:0000:00:14.0 Warn",
         "amdgpu poison-consumed gpu:0000:01:00.0 Fail",
         "amdgpu poison-created gpu:0000:01:00.0 Warn",
         "amdgpu bad-page-threshold gpu:0000:02:00.0 Fail",
