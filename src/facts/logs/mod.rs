@@ -5,6 +5,7 @@
 
 mod apei;
 mod events;
+mod fields;
 mod flaps;
 mod follow;
 mod phrase;

@@ -5,7 +5,6 @@ use std::sync::LazyLock;
 
 use aho_corasick::{AhoCorasick, AhoCorasickKind, Anchored, Input, MatchKind, StartKind};
 use memchr::memmem::Finder;
-use serde::Deserialize;
 
 use super::rules::{SETS, SetMask};
 
@@ -13,22 +12,18 @@ use super::rules::{SETS, SetMask};
 ///
 /// A phrase that begins with a small letter or a digit is found only at the start of a word. So `correctable` is not in
 /// `uncorrectable`, and `0 errors` is not in `10 errors`.
-#[derive(Deserialize)]
-#[serde(from = "String")]
 pub struct Phrase {
     first: Finder<'static>,
     /// The piece after each `*`.
     rest: Vec<Finder<'static>>,
 }
 
-impl From<String> for Phrase {
-    fn from(text: String) -> Self {
+impl Phrase {
+    pub fn new(text: &str) -> Self {
         let mut pieces = text.split('*').map(|piece| Finder::new(piece).into_owned());
         Self { first: pieces.next().expect("a split gives at least one piece"), rest: pieces.collect() }
     }
-}
 
-impl Phrase {
     /// The text before the first `*`.
     pub fn start(&self) -> &[u8] {
         self.first.needle()
@@ -53,18 +48,10 @@ impl Phrase {
 }
 
 /// A list of texts that are looked for all at once.
-#[derive(Deserialize)]
-#[serde(from = "Vec<String>")]
 pub struct AnyOf(AhoCorasick);
 
-impl From<Vec<String>> for AnyOf {
-    fn from(texts: Vec<String>) -> Self {
-        Self::new(texts)
-    }
-}
-
 impl AnyOf {
-    pub fn new(texts: impl IntoIterator<Item: AsRef<[u8]>>) -> Self {
+    pub fn new(texts: &[&[u8]]) -> Self {
         let mut builder = AhoCorasick::builder();
         builder.match_kind(MatchKind::LeftmostFirst).start_kind(StartKind::Both).kind(Some(AhoCorasickKind::DFA));
         Self(builder.build(texts).expect("they are few and short"))
@@ -90,9 +77,12 @@ struct MarkerSearch {
 
 static SEARCHES: LazyLock<Vec<MarkerSearch>> = LazyLock::new(|| {
     let markers_of = |index: usize| SETS[index].markers.iter().map(Phrase::start);
-    let mut markers = Vec::from_iter((0..SETS.len()).flat_map(markers_of));
-    markers.sort_unstable();
-    markers.dedup();
+    let mut markers = Vec::new();
+    for marker in (0..SETS.len()).flat_map(markers_of) {
+        if !markers.contains(&marker) {
+            markers.push(marker);
+        }
+    }
     // Only the longest marker at a place is found, so it also stands for those that it begins with.
     let sets_of = |marker: &&[u8]| {
         let has_it = |index: &usize| markers_of(*index).any(|own| marker.starts_with(own));
@@ -119,7 +109,7 @@ pub fn markers(text: &[u8]) -> Vec<(usize, SetMask)> {
             from = marker.start() + 1;
         }
     }
-    found.sort_by_key(|&(offset, _)| offset);
+    found.sort_unstable();
     found
 }
 

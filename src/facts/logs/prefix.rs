@@ -4,14 +4,11 @@
 
 use std::sync::LazyLock;
 
-use serde::Deserialize;
-
+use super::fields::read_file;
 use super::phrase::AnyOf;
 use super::subject::addresses;
 
 /// The lists of `rules/writers.toml`, which explains them.
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
 struct Signs {
     kernel_tags: Vec<String>,
     kernel_starts: AnyOf,
@@ -20,8 +17,18 @@ struct Signs {
     json_quote_signs: AnyOf,
 }
 
-static SIGNS: LazyLock<Signs> =
-    LazyLock::new(|| toml::from_str(include_str!("rules/writers.toml")).expect("the tests parse the rules"));
+static SIGNS: LazyLock<Signs> = LazyLock::new(|| {
+    read_file(include_str!("rules/writers.toml"), |file| {
+        let mut any_of = |key| AnyOf::new(&Vec::from_iter(file.texts(key).iter().map(String::as_bytes)));
+        Signs {
+            kernel_starts: any_of("kernel_starts"),
+            log_signs: any_of("log_signs"),
+            quote_signs: any_of("quote_signs"),
+            json_quote_signs: any_of("json_quote_signs"),
+            kernel_tags: file.texts("kernel_tags"),
+        }
+    })
+});
 
 /// A syslog header's time of day lies within so many bytes of the line's start.
 const HEADER_BYTES: usize = 96;

@@ -2,8 +2,7 @@
 
 use std::sync::{LazyLock, OnceLock};
 
-use serde::Deserialize;
-
+use super::fields::{Fields, read_file};
 use super::phrase::{AnyOf, Phrase};
 use super::prefix::{Line, Writer};
 use super::subject::{Address, Subject};
@@ -22,21 +21,13 @@ const FILES: [&str; 8] = [
     include_str!("rules/kernel.toml"),
 ];
 
-pub static SETS: LazyLock<Vec<RuleSet>> = LazyLock::new(|| {
-    #[derive(Deserialize)]
-    #[serde(deny_unknown_fields)]
-    struct File {
-        set: Vec<RuleSet>,
-    }
-    FILES.iter().flat_map(|text| toml::from_str::<File>(text).expect("the tests parse the rules").set).collect()
-});
+pub static SETS: LazyLock<Vec<RuleSet>> =
+    LazyLock::new(|| FILES.iter().flat_map(|text| read_file(text, |file| file.tables("set", RuleSet::read))).collect());
 
 /// A choice among [`SETS`], with one bit for each index.
 pub type SetMask = u64;
 
 /// The messages of one driver or subsystem.
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
 pub struct RuleSet {
     /// Where the messages were taken from.
     #[cfg_attr(not(test), expect(dead_code, reason = "it is for those who read the rules"))]
@@ -44,63 +35,46 @@ pub struct RuleSet {
     /// Each of the set's lines holds one of these.
     pub markers: Vec<Phrase>,
     /// The programs that write these messages, besides the kernel.
-    #[serde(default)]
     programs: Vec<String>,
     kind: String,
-    #[serde(default)]
     part: Subject,
     /// What to do about a failure.
-    #[serde(default)]
     on_failure: String,
     /// What to do about anything milder.
-    #[serde(default)]
     on_warning: String,
-    #[serde(rename = "rule")]
     pub rules: Vec<Rule>,
     /// The starts of all phrases. One search for them spares a harmless line the search for each phrase.
-    #[serde(skip)]
     starts: OnceLock<AnyOf>,
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
 pub struct Rule {
     /// The rule fits a message that holds one of these, and none of `unless`.
     pub phrases: Vec<Phrase>,
-    #[serde(default)]
     unless: Vec<Phrase>,
     /// If given, the hexadecimal number after the phrase must have one of these bits set.
     status_bits: Option<u64>,
-    #[serde(default)]
     pub role: Role,
     code: Option<Code>,
-    severity: Option<Severity>,
-    #[serde(default)]
+    severity: Severity,
     meaning: String,
     /// What to do, if not what the set says.
     action: Option<String>,
-    #[serde(default)]
     pub address: Address,
-    #[serde(default)]
     continues: bool,
-    #[serde(default)]
     lasting: bool,
-    #[serde(default)]
     inconclusive: bool,
     #[cfg_attr(not(test), expect(dead_code, reason = "the tests check the rule with it"))]
     pub example: String,
 }
 
-#[derive(Deserialize)]
-#[serde(untagged)]
 enum Code {
     Number(u64),
     Name(String),
 }
 
 /// What becomes of a line that fits a rule.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::EnumString)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Role {
     /// It is an event, as the rule describes it.
     #[default]
@@ -137,7 +111,7 @@ impl Match<'_> {
     /// The line's meaning, as far as the rule gives it.
     pub fn notice(&self) -> LogMessage {
         let Self { set, rule, .. } = *self;
-        let severity = rule.severity.unwrap_or(Severity::Info);
+        let severity = rule.severity;
         let (pci, part) = set.part.identify(self.message, rule.address);
         LogMessage {
             kind: &set.kind,
@@ -170,7 +144,37 @@ fn leading_hex(text: &str) -> Option<u64> {
     u64::from_str_radix(digits, 16).ok()
 }
 
+fn phrases(fields: &mut Fields, key: &str) -> Vec<Phrase> {
+    fields.texts(key).iter().map(|text| Phrase::new(text)).collect()
+}
+
 impl Rule {
+    fn read(fields: &mut Fields) -> Self {
+        Self {
+            phrases: phrases(fields, "phrases"),
+            unless: phrases(fields, "unless"),
+            status_bits: fields.number("status_bits"),
+            role: fields.choice("role").unwrap_or_default(),
+            code: fields.value("code").map(|code| match code {
+                toml::Value::String(name) => Code::Name(name),
+                other => Code::Number(other.as_integer().expect("a code is a name or a number").unsigned_abs()),
+            }),
+            severity: match fields.text("severity").as_deref() {
+                Some("fail") => Severity::Fail,
+                Some("warn") => Severity::Warn,
+                Some("info") | None => Severity::Info,
+                Some(other) => panic!("the log rules have the unknown severity {other}"),
+            },
+            meaning: fields.text("meaning").unwrap_or_default(),
+            action: fields.text("action"),
+            address: fields.choice("address").unwrap_or_default(),
+            continues: fields.flag("continues"),
+            lasting: fields.flag("lasting"),
+            inconclusive: fields.flag("inconclusive"),
+            example: fields.required_text("example"),
+        }
+    }
+
     /// The text before and after the rule's phrase, if the rule fits.
     fn split<'t>(&self, message: &'t str) -> Option<(&'t str, &'t str)> {
         let found = self.phrases.iter().find_map(|phrase| phrase.find(message))?;
@@ -182,6 +186,20 @@ impl Rule {
 }
 
 impl RuleSet {
+    fn read(fields: &mut Fields) -> Self {
+        Self {
+            source: fields.required_text("source"),
+            markers: phrases(fields, "markers"),
+            programs: fields.texts("programs"),
+            kind: fields.required_text("kind"),
+            part: fields.choice("part").unwrap_or_default(),
+            on_failure: fields.text("on_failure").unwrap_or_default(),
+            on_warning: fields.text("on_warning").unwrap_or_default(),
+            rules: fields.tables("rule", Rule::read),
+            starts: OnceLock::new(),
+        }
+    }
+
     fn find<'t>(&'static self, line: &Line<'t>) -> Option<Match<'t>> {
         let message = line.message;
         if let Writer::Program(name) = line.writer
@@ -189,7 +207,8 @@ impl RuleSet {
         {
             return None;
         }
-        let all_starts = || AnyOf::new(self.rules.iter().flat_map(|rule| &rule.phrases).map(Phrase::start));
+        let all_starts =
+            || AnyOf::new(&Vec::from_iter(self.rules.iter().flat_map(|rule| &rule.phrases).map(Phrase::start)));
         if !self.starts.get_or_init(all_starts).is_in(message) {
             return None;
         }

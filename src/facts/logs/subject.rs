@@ -1,12 +1,10 @@
 //! Finds the part that a message is about: by its PCI address, or by the name of a drive, a NIC or a DIMM.
 
-use serde::Deserialize;
-
 use crate::model::{PartId, PartKind, PciAddress};
 
 /// The kind of part that the messages of a rule set are about.
-#[derive(Clone, Copy, Default, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Default, PartialEq, Eq, strum::EnumString)]
+#[strum(serialize_all = "lowercase")]
 pub enum Subject {
     #[default]
     Node,
@@ -19,8 +17,8 @@ pub enum Subject {
 }
 
 /// Which PCI address is the part's.
-#[derive(Clone, Copy, Default, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Default, PartialEq, Eq, strum::EnumString)]
+#[strum(serialize_all = "lowercase")]
 pub enum Address {
     /// The first in the message, where a driver puts that of its own device.
     #[default]

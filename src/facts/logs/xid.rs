@@ -2,15 +2,14 @@
 
 use std::sync::LazyLock;
 
-use serde::Deserialize;
-
+use super::fields::{Fields, read_file};
 use super::rules::Match;
 use super::subject::leading_number;
 use super::{EventCode, LogMessage};
 use crate::model::Severity::{self, Fail, Info, Warn};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString)]
+#[strum(serialize_all = "lowercase")]
 pub enum XidClass {
     Hardware,
     /// A fault that programs cause as well as hardware.
@@ -23,25 +22,35 @@ pub enum XidClass {
     Note,
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
 struct Catalogue {
     xid: Vec<Entry>,
     fatal_sxids: Vec<u64>,
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
 struct Entry {
     class: XidClass,
     numbers: Vec<u64>,
     meaning: String,
-    #[serde(default)]
     lasting: bool,
 }
 
-static CATALOGUE: LazyLock<Catalogue> =
-    LazyLock::new(|| toml::from_str(include_str!("rules/xids.toml")).expect("the tests parse the rules"));
+impl Entry {
+    fn read(fields: &mut Fields) -> Self {
+        Self {
+            class: fields.choice("class").expect("each Xid has a class"),
+            numbers: fields.numbers("numbers"),
+            meaning: fields.required_text("meaning"),
+            lasting: fields.flag("lasting"),
+        }
+    }
+}
+
+static CATALOGUE: LazyLock<Catalogue> = LazyLock::new(|| {
+    read_file(include_str!("rules/xids.toml"), |file| Catalogue {
+        xid: file.tables("xid", Entry::read),
+        fatal_sxids: file.numbers("fatal_sxids"),
+    })
+});
 
 /// The SXid of an NVLink that has gone down.
 const LINK_DOWN_SXID: u64 = 20034;
