@@ -162,24 +162,33 @@ impl<'t> Line<'t> {
     /// Takes the syslog priority, as raw kmsg, `dmesg -r` and `dmesg -x` give it.
     fn take_priority(&mut self) {
         // A priority is 8 times the facility, plus the level. No program can write to kmsg as facility 0.
-        let writer = |is_kernel| if is_kernel { Writer::Kernel } else { Writer::Program("") };
+        // What root writes there to plant a fault has facility 1, and must read as it does in plain dmesg.
+        let writer = |priority: u64| match priority / 8 {
+            0 => Writer::Kernel,
+            1 => Writer::Unknown,
+            _ => Writer::Program(""),
+        };
         let text = self.message;
         if let Some(header) = KmsgHeader::parse(text.as_bytes())
             && let Some((_, message)) = text.split_once(';')
         {
             let uptime = Uptime::Microseconds(header.microseconds);
-            *self = Self { writer: writer(header.priority < 8), message, uptime, has_timestamp: true, ..*self };
+            *self = Self { writer: writer(header.priority), message, uptime, has_timestamp: true, ..*self };
         } else if let Some((priority, rest)) = text.strip_prefix('<').and_then(|rest| rest.split_once('>'))
             && let Ok(priority) = priority.parse::<u8>()
         {
             // RFC 5424 goes on with its version, the time, the host and the program.
             let program = rest.strip_prefix("1 ").and_then(|header| header.split(' ').nth(2));
-            self.writer = program.map_or(writer(priority < 8), Writer::named);
+            self.writer = program.map_or(writer(priority.into()), Writer::named);
             self.message = rest;
         } else if let [_, _, _, _, _, _, b':', b'a'..=b'z', _, _, _, _, _, b':', b' ', ..] = text.as_bytes()
             && let facility @ ("kern  " | "user  " | "daemon" | "syslog" | "auth  ") = &text[..6]
         {
-            self.writer = writer(facility == "kern  ");
+            self.writer = writer(match facility {
+                "kern  " => 0,
+                "user  " => 8,
+                _ => 24,
+            });
             self.message = &text[15..];
         }
     }

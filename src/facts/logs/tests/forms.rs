@@ -26,9 +26,10 @@ fn a_line_that_only_quotes_a_fault_is_none() {
         "[   12.345678] node1 dcgm-exporter[77]: XID",
         "1704636055.456000 node1 dcgm-exporter[77]: XID",
         "[   12.345678] systemd[1]: XID",
-        "12,7,206764307,-;XID",
+        "30,7,206764307,-;XID",
+        "12,7,206764307,-;gpud[12]: XID",
         "<86>1 2026-01-07T10:02:10Z node1 sudo 990 - - XID",
-        "user  :notice: [   12.345678] XID",
+        "daemon:notice: [   12.345678] XID",
         "[   12.345678] audit: type=1309 audit(1704636055.456:2): argc=2 a0=\"grep\" a1=\"XID\"",
         "type=EXECVE msg=audit(1704636055.456:2): argc=2 a1=XID",
         "  501  2026-01-07 10:02:10 dmesg | grep XID",
@@ -39,6 +40,13 @@ fn a_line_that_only_quotes_a_fault_is_none() {
         r#"{"SYSLOG_IDENTIFIER":"sudo","MESSAGE":"XID"}"#,
     ] {
         assert_eq!(summary(&quote.replace("XID", XID)), "", "{quote}");
+    }
+}
+
+#[test]
+fn a_fault_that_root_has_planted_in_kmsg_is_found_in_every_form() {
+    for planted in ["12,7,206764307,-;XID", "<12>[   12.345678] XID", "user  :notice: [   12.345678] XID"] {
+        assert_eq!(summary(&planted.replace("XID", XID)), FOUND, "{planted}");
     }
 }
 

@@ -167,7 +167,7 @@ fn after_a_reseat_a_waiver_is_offered_and_wrong_data_is_not_waived_in_passing() 
     delivery.fleet(&WAIVERS).exits(1).says("needs an author").says("waivers-to-fill-in.toml");
 
     let mut delivery = Delivery::new();
-    delivery.add(Draft::of("a").finds("fail", "link-narrow", &gpu(1)));
+    delivery.add(Draft::of("a").finds("fail", "slow-link", &gpu(1)));
     delivery.add(Draft::of("a"));
     delivery.fleet(&[]).exits(1).says("though a later run passed");
     let offered = delivery.decide(&[], 1).read("waivers-to-fill-in.toml");
@@ -178,7 +178,7 @@ fn after_a_reseat_a_waiver_is_offered_and_wrong_data_is_not_waived_in_passing() 
         .replace("author = \"\"", "author = \"The site's lead\"");
     delivery.desk.write("waivers", &filled);
     let certificate = delivery.decide(&WAIVERS, 0).read("certificate.html");
-    assert!(["link-narrow", "Reseated", "s lead"].iter().all(|words| certificate.contains(words)), "{certificate}");
+    assert!(["slow-link", "Reseated", "s lead"].iter().all(|words| certificate.contains(words)), "{certificate}");
 }
 
 #[test]

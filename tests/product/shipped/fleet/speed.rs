@@ -37,10 +37,15 @@ fn benchmark_fleet_of_ten_thousand_full_reports() {
         }
     }
     let bytes: u64 = real.folder.read_dir().unwrap().map(|file| file.unwrap().metadata().unwrap().len()).sum();
-    for (folder, count) in [("stick/0", 1000), ("stick", 10_000)] {
-        let mut timed = Command::new("/usr/bin/time");
-        timed.args(["--format", "%e s, %M KB", IMAGE, "fleet", folder]).current_dir(delivery.desk.path(""));
-        let outcome = run(&mut timed).exits(0).says(&format!("Nodes: {count} accepted."));
-        println!("{count} reports of {bytes} bytes and {metrics} metrics: {}", outcome.text.lines().next().unwrap());
+    // Another build that is named here runs in turn with ours, on the same reports.
+    let baseline = std::env::var("QUALIFY_BASELINE").ok();
+    for (folder, count) in [("stick/0", 1000), ("stick", 10_000), ("stick", 10_000)] {
+        for image in baseline.as_deref().into_iter().chain([IMAGE]) {
+            let mut timed = Command::new("/usr/bin/time");
+            timed.args(["--format", "%e s, %U s of user time, %M KB", image, "fleet", folder]);
+            let outcome = run(timed.current_dir(delivery.desk.path(""))).exits(0).says(&format!("Nodes: {count} accepted."));
+            let figures = outcome.text.lines().next().unwrap();
+            println!("{image}, {count} reports of {bytes} bytes and {metrics} metrics: {figures}");
+        }
     }
 }
