@@ -12,6 +12,11 @@ pub fn line(text: &str) -> String {
     text.replace(is_harmful, " ")
 }
 
+/// Takes the harmful characters out of a whole page, whose template has escaped only the markup.
+pub fn page(html: &str) -> String {
+    html.replace(|letter: char| letter != '\n' && is_harmful(letter), " ")
+}
+
 /// Escapes the text of an HTML or XML element, or of an attribute in double quotes. The result is ASCII, so it needs
 /// no charset.
 pub fn markup(text: &str) -> String {

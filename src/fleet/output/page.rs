@@ -69,7 +69,11 @@ pub fn page(fleet: &Fleet) -> String {
         plots => Serde(Vec::from_iter(plots.values())),
     };
     // The name's ending turns escaping on.
-    environment.render_named_str("page.html", include_str!("page.html"), page).expect("the template is well formed")
+    crate::escape::page(
+        &environment
+            .render_named_str("page.html", include_str!("page.html"), page)
+            .expect("the template is well formed"),
+    )
 }
 
 /// `signer` is the fingerprint of the key that signs the folder.
@@ -97,7 +101,9 @@ pub fn certificate(fleet: &Fleet, signer: Option<&str>) -> String {
         waived => Serde(Vec::from_iter(waived)),
         replacements => Serde(Vec::from_iter(replacements)),
     };
-    environment
-        .render_named_str("certificate.html", include_str!("certificate.html"), page)
-        .expect("the template is well formed")
+    crate::escape::page(
+        &environment
+            .render_named_str("certificate.html", include_str!("certificate.html"), page)
+            .expect("the template is well formed"),
+    )
 }

@@ -42,7 +42,8 @@ fn node() -> Tree {
 }
 
 fn held_against(tree: &Tree, profile: &str) -> Report {
-    tree.qualify(&["--only", "node.parts", "--out", "out", "--profile", profile]).report()
+    let out = tree.path("../out");
+    tree.qualify(&["--only", "node.parts", "--out", out.to_str().unwrap(), "--profile", profile]).report()
 }
 
 const ORDER: &str = r#"

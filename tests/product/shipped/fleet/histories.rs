@@ -103,13 +103,15 @@ fn reruns_of_a_fast_node_reject_no_other_and_a_node_with_seven_gpus_is_not_compa
     let mut delivery = Delivery::new();
     (1..8).for_each(|node| _ = delivery.add(Draft::of(&format!("n{node}"))));
     (0..3).for_each(|_| _ = delivery.add(Draft::with_speeds("fast", |_, _| 1.055)));
-    let decision = delivery.decide(&[], 0);
-    assert_eq!(decision.json["spreads"][0]["count"], 64, "each part counts once");
+    delivery.decide(&[], 0);
 
     let short = Draft::with_speeds("short", |_, _| 6.0 / 7.0).with_parts(|parts| _ = parts.pop());
     delivery.add(short.finds("fail", "gpu-count", "node"));
     let decision = delivery.decide(&[], 1);
     assert_eq!(crate::outcome::names_in(&decision.folder.join("tickets")), ["short-node.md"]);
+    // Each part counts once, however often it was run.
+    delivery.add(Draft::with_speeds("slow", |slot, _| if slot == 0 { 0.8 } else { 1.0 }));
+    delivery.decide(&[], 1).has("slow", "rejected", "among 72 like parts");
 }
 
 #[test]
@@ -147,7 +149,7 @@ fn other_parts_than_most_nodes_have_are_remarked_without_a_profile() {
 #[ignore = "needs the image"]
 fn a_waiver_for_one_failure_of_a_switch_does_not_cover_the_next() {
     let mut delivery = Delivery::new();
-    let failed = |node| Draft::fabric(node).finds("fail", "fabric-slow", "switch:0x12");
+    let failed = |node: &str| Draft::fabric(node).finds("fail", "fabric-slow", "switch:0x12");
     for draft in [Draft::of, failed, failed, Draft::fabric] {
         ["a", "b"].into_iter().for_each(|node| _ = delivery.add(draft(node)));
     }

@@ -6,6 +6,7 @@ use std::process::Command;
 
 use serde_json::json;
 
+use super::delivery::sha512;
 use crate::outcome::{Outcome, names_in, run};
 use crate::shipped::fabric::on_rack_of;
 use crate::shipped::node::{IMAGE, Node, SIZES};
@@ -16,14 +17,14 @@ const PAGE: &str = include_str!("../../../../docs/delivery.md");
 fn follow(desk: &Node, block: &str) -> Outcome {
     let place = block.lines().next().unwrap().trim_matches(['#', ' ', ':']);
     let function = place.to_lowercase().replace(' ', "_").replace('\'', "");
-    desk.write("step", &block.replace("24h", "1s"));
+    desk.write("step", &block.replace("24h", "2s"));
     on_rack_of(desk, &[include_str!("manual.sh"), &function, "step"])
 }
 
 fn stand_in(desk: &Node, index: usize) -> Node {
     let mut node = Node::new(1);
-    node.install("libnccl.so.2");
     node.write("root/sys/class/dmi/id/product_serial", &format!("CH770{index}\n"));
+    node.set(json!({ "memory_kib": 51_200 }));
     node.plant(0, json!({ "serial": format!("165400{index}") }));
     symlink(node.path(""), desk.path(format!("n{index}"))).unwrap();
     node
@@ -33,10 +34,10 @@ fn stand_in(desk: &Node, index: usize) -> Node {
 #[ignore = "needs the image and root"]
 fn rack_follows_the_manual_through_a_fault_a_repair_and_the_fabric_to_a_certificate() {
     let desk = Node::new(0);
-    let mut nodes = [0, 1, 2].map(|index| stand_in(&desk, index));
+    let mut nodes = [0, 1].map(|index| stand_in(&desk, index));
     symlink(IMAGE, desk.path("qualify")).unwrap();
-    desk.write("hosts", "n0\nn1\nn2\n");
-    let rows = String::from_iter((0..3).map(|index| format!("n{index};R7;CH770{index};165400{index}\n")));
+    desk.write("hosts", "n0\nn1\n");
+    let rows = String::from_iter((0..2).map(|index| format!("n{index};R7;CH770{index};165400{index}\n")));
     desk.write("manifest.csv", &format!("Packing list\n\nHost name;Rack;System S/N;GPU 1\n{rows}"));
     let mut blocks = PAGE.split("```sh\n").skip(1).map(|rest| rest.split_once("```").unwrap().0);
     let mut next = |exit: i32| follow(&desk, blocks.next().unwrap()).exits(exit);
@@ -44,11 +45,11 @@ fn rack_follows_the_manual_through_a_fault_a_repair_and_the_fabric_to_a_certific
     next(0);
     desk.write("order.toml", &(fs::read_to_string(desk.path("order.toml")).unwrap() + SIZES));
     (0..3).for_each(|_| _ = next(0));
-    next(0).says("ACCEPTED: Nodes: 3 accepted.");
+    next(0).says("ACCEPTED: Nodes: 2 accepted.");
 
     nodes[1].plant(0, json!({ "stuck_bit": true }));
     next(1).says("memory-error");
-    let refusal = next(1).says("NOT ACCEPTED: Nodes: 2 accepted, 1 rejected.");
+    let refusal = next(1).says("NOT ACCEPTED: Nodes: 1 accepted, 1 rejected.");
     let returns =
         desk.path(refusal.text.lines().find(|line| line.ends_with("returns")).unwrap().rsplit(' ').next().unwrap());
     let [bundle] = &names_in(&returns)[..] else { panic!("{:?}", names_in(&returns)) };
@@ -63,8 +64,9 @@ fn rack_follows_the_manual_through_a_fault_a_repair_and_the_fabric_to_a_certific
     assert_eq!(blocks.next(), None);
     let decision = desk.path("decision").join(&names_in(&desk.path("decision"))[0]);
     let certificate = fs::read_to_string(decision.join("certificate.html")).unwrap();
+    let order = sha512(&fs::read(desk.path("order.toml")).unwrap());
     for words in
-        ["order.toml", "manifest.csv", "po-4471-x7", "CH7702", "R7", "fabric pass", "serial 1654001 became 1654999"]
+        [&order[..32], "manifest.csv", "po-4471-x7", "CH7701", "R7", "fabric pass", "serial 1654001 became 1654999"]
     {
         assert!(certificate.contains(words), "{words}: {certificate}");
     }

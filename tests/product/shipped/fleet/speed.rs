@@ -43,7 +43,8 @@ fn benchmark_fleet_of_ten_thousand_full_reports() {
         for image in baseline.as_deref().into_iter().chain([IMAGE]) {
             let mut timed = Command::new("/usr/bin/time");
             timed.args(["--format", "%e s, %U s of user time, %M KB", image, "fleet", folder]);
-            let outcome = run(timed.current_dir(delivery.desk.path(""))).exits(0).says(&format!("Nodes: {count} accepted."));
+            let outcome =
+                run(timed.current_dir(delivery.desk.path(""))).exits(0).says(&format!("Nodes: {count} accepted."));
             let figures = outcome.text.lines().next().unwrap();
             println!("{image}, {count} reports of {bytes} bytes and {metrics} metrics: {figures}");
         }
