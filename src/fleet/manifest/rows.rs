@@ -85,7 +85,7 @@ fn entry_of(row: &Row, columns: &[Column], names: &[String]) -> Result<Entry, St
     Ok(entry)
 }
 
-/// Whether a row is no data: a sum, a remark, or the header again at the top of a printed page.
+/// Whether a row is no data: a sum, a remark, a rule of dashes, or the header again at the top of a printed page.
 fn is_decoration(row: &Row, names: &[String]) -> bool {
     let filled = Vec::from_iter(row.cells.iter().filter(|cell| !cell.is_empty()));
     let first = filled[0].to_lowercase();
@@ -93,7 +93,8 @@ fn is_decoration(row: &Row, names: &[String]) -> bool {
         .contains(&first.split([' ', ':']).next().unwrap_or_default());
     let is_sentence = first.contains(' ') && names.len() > 1 && !row.cells[0].is_empty();
     let is_remark = filled.len() == 1 && (first.starts_with('#') || is_sentence);
-    is_sum || is_remark || filled.iter().all(|cell| names.iter().any(|name| name.eq_ignore_ascii_case(cell)))
+    let is_rule = !filled.iter().any(|cell| cell.contains(char::is_alphanumeric));
+    is_sum || is_remark || is_rule || filled.iter().all(|cell| names.iter().any(|name| name.eq_ignore_ascii_case(cell)))
 }
 
 impl Reader {

@@ -55,6 +55,7 @@ fn a_table_reads_alike_however_it_was_saved() {
             .replace("1654923001236", "\"1,654,923,001,236\"")
             .into(),
         TABLE.replace("gpu02", &format!("{}\ngpu02", TABLE.lines().next().unwrap())).into(),
+        format!("```\n{}```\n", TABLE.replace("gpu01", "---,---\ngpu01")).into(),
         wide,
         workbook(TABLE),
     ]
