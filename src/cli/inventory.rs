@@ -72,7 +72,7 @@ fn card_row(card: &Card, inventory: &Inventory) -> Vec<String> {
         format!("{} {} {} Gb/s{role}", text(&port.link_layer), text(&port.state), port.gigabits.unwrap_or(0.0))
     });
     let more = [
-        card.bytes.map(|bytes| format!("{:.0} GB", bytes as f64 / 1e9)),
+        card.size(),
         card.peer_links.filter(|&links| links > 0).map(|links| format!("{links} peer links")),
         card.partitions.filter(|&count| count > 1).map(|count| format!("{count} partitions")),
     ];

@@ -67,7 +67,7 @@ enum Command {
     /// Analyse SuperBench's results, with its flags, rules and baselines
     #[command(subcommand)]
     Result(result::Command),
-    /// Show how a run stands, from its journal
+    /// Show how a run stands, or a rack of them, from the journals
     Status(status::Options),
     /// Make a report from the journal of a run that died
     Recover(recover::Options),

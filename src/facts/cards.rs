@@ -161,6 +161,12 @@ impl Card {
         format!("{} {}", self.kind.noun(), self.name)
     }
 
+    /// Its size in the unit that its maker counts in, which for a GPU's memory is binary.
+    pub fn size(&self) -> Option<String> {
+        let (unit, name) = if self.kind == Kind::Gpu { (2_f64.powi(30), "GiB") } else { (1e9, "GB") };
+        Some(format!("{:.0} {name}", self.bytes? as f64 / unit))
+    }
+
     /// All that the card is called: by its chip, by its driver and by its part number.
     pub fn model_names(&self) -> String {
         Vec::from_iter([self.chip_name(), self.model.as_deref(), self.part_number.as_deref()].into_iter().flatten())

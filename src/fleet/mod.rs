@@ -31,7 +31,9 @@ mod waivers;
 use std::time::SystemTime;
 
 pub use decision::{Fault, Fleet, Node, Standing};
-pub use manifest::Manifest;
+pub use identity::short as short_name;
+pub use manifest::{Manifest, plain_serial};
+pub use summariser::is_placeholder;
 pub use waivers::Waivers;
 
 use self::decision::{Problem, ReportEntry, Terms};

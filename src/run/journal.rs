@@ -193,6 +193,11 @@ pub struct Journal {
     pub is_being_written: bool,
 }
 
+/// Whether a run still holds the journal at `path`.
+pub fn is_being_written(path: &Path) -> io::Result<bool> {
+    Ok(matches!(File::open(path)?.try_lock_shared(), Err(TryLockError::WouldBlock)))
+}
+
 pub fn read(folder: &Path) -> Result<Journal, Error> {
     let listed = Listing::of(folder).ok().and_then(|listing| listing.path(FILE).map(Path::to_owned));
     let path = listed.unwrap_or_else(|| folder.join(FILE));
@@ -201,8 +206,7 @@ pub fn read(folder: &Path) -> Result<Journal, Error> {
     if !path.metadata().map_err(unreadable)?.is_file() {
         return Err(unreadable(io::Error::other("it is not a plain file")));
     }
-    let is_being_written =
-        matches!(File::open(&path).map_err(unreadable)?.try_lock_shared(), Err(TryLockError::WouldBlock));
+    let is_being_written = is_being_written(&path).map_err(unreadable)?;
     let mut bytes = crate::input::bytes(&path, crate::report::folder::MOST_BYTES).map_err(unreadable)?;
     // A power cut can leave half a line, or zeros where the last blocks should be.
     let written = bytes.iter().position(|&byte| byte == 0).unwrap_or(bytes.len());

@@ -39,6 +39,7 @@ pub use sink::Sink;
 #[cfg(test)]
 pub use supervisor::{Journal, describe_run, planned_seconds, run_suite, start_entry};
 pub use supervisor::{Progress, run};
+pub use telemetry::telemetry_period;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -173,19 +173,8 @@ impl Journal for Recorder<'_> {
 
 /// Makes a report, in a new folder under `out`, from the journal of a run that wrote none.
 pub fn recover(folder: &Path, out: &Path, signer: &Signer) -> Result<Written, Error> {
-    let mut journal = journal::read(folder)?;
-    if journal.is_being_written {
-        // A worker that was being started when the run was killed shares the lock until its own program begins.
-        std::thread::sleep(std::time::Duration::from_secs(1));
-        journal = journal::read(folder)?;
-    }
+    let journal = journal::read(folder)?;
     let journal_signer = fingerprint(&journal.key);
-    if journal.is_being_written {
-        return Err(Error::Usage(format!(
-            "{}: this run is still going; `qualify status` shows how it stands",
-            folder.display()
-        )));
-    }
     // Anyone can write a journal under a key of their own, so a named key vouches only for its own journals.
     if !signer.one_off && signer.public() != journal.key {
         let problem = format!(

@@ -28,10 +28,14 @@ pub struct Telemetry {
     gathered: BTreeMap<PartId, BTreeMap<&'static str, Combined>>,
 }
 
+/// The seconds between two points of a run that is planned to take so long.
+pub fn telemetry_period(planned_seconds: f64) -> f64 {
+    (planned_seconds / MOST_POINTS).max(SHORTEST_PERIOD_SECONDS)
+}
+
 impl Telemetry {
     pub fn new(planned_seconds: f64, now: f64, activity: Option<Activity>) -> Self {
-        let period_seconds = (planned_seconds / MOST_POINTS).max(SHORTEST_PERIOD_SECONDS);
-        Self { period_seconds, started_at: now, activity, gathered: BTreeMap::new() }
+        Self { period_seconds: telemetry_period(planned_seconds), started_at: now, activity, gathered: BTreeMap::new() }
     }
 
     pub fn add(&mut self, part: &PartId, sample: &Sample) {

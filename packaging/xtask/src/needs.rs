@@ -63,6 +63,7 @@ const NEEDS: &[Need] = &[
         debian: &[
             ("chromium", "chromium"),
             ("/usr/bin/jsonschema", "python3-jsonschema"),
+            ("tmux", "tmux"),
             ("xlsx2csv", "xlsx2csv"),
             ("xmllint", "libxml2-utils"),
         ],

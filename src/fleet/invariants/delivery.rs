@@ -96,7 +96,7 @@ impl Delivery {
             servers: Vec::new(),
             runs: Vec::new(),
             waivers: Vec::new(),
-            shares_a_folder: seed % 3 > 0,
+            shares_a_folder: !seed.is_multiple_of(3),
             shares_serials: seed.is_multiple_of(5),
         };
         // It takes four nodes to compare speeds.

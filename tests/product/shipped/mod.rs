@@ -35,6 +35,7 @@ mod reports;
 mod safety_net;
 mod selection;
 mod siblings;
+mod status;
 mod training;
 mod units;
 mod wild_numbers;

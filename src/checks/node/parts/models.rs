@@ -3,7 +3,7 @@
 use crate::check::Facts;
 use crate::facts::{Card, Kind};
 use crate::model::{Code, Finding, Judgement, NODE};
-use crate::profile::{Capacity, Expected};
+use crate::profile::Expected;
 
 /// Each way in which a card differs from its table, or with `Err` what could not be read of it.
 fn differences(card: &Card, expected: &Expected, facts: &Facts) -> Vec<Result<String, &'static str>> {
@@ -31,7 +31,7 @@ fn differences(card: &Card, expected: &Expected, facts: &Facts) -> Vec<Result<St
     }
     match (&expected.capacity, card.bytes) {
         (Some(capacity), Some(bytes @ 1..)) if !capacity.is_reached_by(bytes) => {
-            differences.push(Ok(format!("has {}, and should have {capacity}", Capacity::spell(bytes))));
+            differences.push(Ok(format!("has {}, and should have {capacity}", card.size().unwrap_or_default())));
         }
         (Some(_), None | Some(0)) => differences.push(Err("capacity")),
         _ => {}
