@@ -1,10 +1,12 @@
 //! Boils a report down to its summary. Texts that many reports share are kept once.
 
 use std::borrow::Cow;
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+// Every metric of every report is looked up several times, so the speed of the hash shows.
+use foldhash::{HashMap, HashSet};
 use serde::Deserialize;
 
 use super::summary::{InternedStr, PartSummary, ReportSummary, Sample, Series};
@@ -163,7 +165,7 @@ impl Summariser {
         let ReportExcerpt { run, parts, checks, .. } = excerpt;
         let suite = self.intern(&format!("{} {}", run.suite, run.suite_version));
         let mut measured = Vec::<Arc<PartId>>::new();
-        let mut classes = HashMap::new();
+        let mut classes = HashMap::default();
         let mut values = BTreeMap::<(u32, u32), Vec<f64>>::new();
         for (check, metric) in checks.iter().flat_map(|check| check.metrics.iter().map(move |metric| (check, metric))) {
             let is_speed = metric.unit.ends_with("/s") || ["ns", "us", "µs", "ms"].contains(&&*metric.unit);

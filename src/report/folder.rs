@@ -81,7 +81,11 @@ pub fn parse<'j, T: serde::Deserialize<'j>>(json: &'j [u8]) -> Result<T, Error> 
     let is_current = json.starts_with(format!("{{\n  \"format\": {FORMAT},").as_bytes());
     let format = if is_current { FORMAT } else { serde_json::from_slice::<Version>(json).map_err(malformed)?.format };
     match format {
-        FORMAT => serde_json::from_slice(json).map_err(malformed),
+        // To check the encoding of the whole at once is faster than string by string.
+        FORMAT => match std::str::from_utf8(json) {
+            Ok(text) => serde_json::from_str(text).map_err(malformed),
+            Err(error) => Err(Error::Changed(vec![format!("{JSON} is not a report: {error}")])),
+        },
         other => Err(Error::Newer(other)),
     }
 }
