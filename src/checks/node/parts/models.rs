@@ -54,7 +54,7 @@ fn judge_cards(facts: &Facts, kind: Kind, out: &mut Judgement) {
             let (code, message) = match difference {
                 Ok(difference) => (Code::WrongPart, format!("{title} {difference}.")),
                 // Whatever keeps the driver from a GPU has its own finding.
-                Err(what) if kind == Kind::Gpu => {
+                Err(what) if kind == Kind::Gpu && facts.discovery.is_some() => {
                     (Code::BlockedByEarlierFault, format!("Its driver did not give its {what}."))
                 }
                 Err(what) => (Code::Unreadable, format!("The {what} of {title} could not be read.")),
