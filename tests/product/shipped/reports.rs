@@ -13,6 +13,11 @@ fn signed(node: &Node) -> Report {
     run(node.command(&arguments).arg(node.path("out"))).exits(0).report()
 }
 
+/// A run of one check, which takes no time. `verify` exits 3 for it while it is intact.
+fn signed_part(node: &Node) -> Report {
+    node.quick(&["--allow-no-gpu", "--only", "node.parts", "--key", "key"]).exits(0).report()
+}
+
 fn node_with_key() -> Node {
     let node = Node::new(0);
     node.qualify(&["keygen", "key"]).exits(0);
@@ -55,7 +60,7 @@ fn verify_holds_a_report_to_the_terms_given() {
 #[ignore = "needs the image"]
 fn any_change_to_a_report_is_named() {
     let node = node_with_key();
-    let report = signed(&node);
+    let report = signed_part(&node);
     let names = names_in(&report.folder);
     assert_eq!(
         names,
@@ -74,7 +79,7 @@ fn any_change_to_a_report_is_named() {
         verify(&node, &report, &[]).exits(4).says(&format!("{name} is missing"));
         fs::write(&path, good).unwrap();
     }
-    verify(&node, &report, &[]).exits(0);
+    verify(&node, &report, &[]).exits(3).says("unchanged since it was signed");
     fs::write(report.folder.join(".note"), "").unwrap();
     verify(&node, &report, &[]).exits(4).says(".note was added");
 }
@@ -95,7 +100,7 @@ fn openssh_and_sha512sum_accept_a_report_with_either_ones_key() {
     let (ours, theirs) = (node_with_key(), Node::new(0));
     run(Command::new("ssh-keygen").args(["-q", "-t", "ed25519", "-N", "", "-f"]).arg(theirs.path("key"))).exits(0);
     for node in [ours, theirs] {
-        let folder = signed(&node).folder;
+        let folder = signed_part(&node).folder;
         run(Command::new("sha512sum").args(["--strict", "-c", "SHA512SUMS"]).current_dir(&folder)).exits(0);
         let public = run(Command::new("ssh-keygen").args(["-y", "-f"]).arg(node.path("key"))).exits(0).stdout;
         node.write("signers", &format!("qualify {public}"));
@@ -113,7 +118,7 @@ fn openssh_and_sha512sum_accept_a_report_with_either_ones_key() {
 #[ignore = "needs the image"]
 fn namespace_verify_runs_in_an_empty_chroot() {
     let node = node_with_key();
-    fs::rename(signed(&node).folder, node.path("tmp/report")).unwrap();
+    fs::rename(signed_part(&node).folder, node.path("tmp/report")).unwrap();
     run(Command::new("cp").arg(IMAGE).arg(node.path("tmp"))).exits(0);
     let in_chroot = |arguments: &[&str]| {
         run(Command::new("unshare")
@@ -123,7 +128,7 @@ fn namespace_verify_runs_in_an_empty_chroot() {
             .arg("/qualify")
             .args(arguments))
     };
-    in_chroot(&["verify", "/report"]).exits(0).says("PASS");
+    in_chroot(&["verify", "/report"]).exits(3).says("unchanged since it was signed").says("PASS");
     in_chroot(&["image", "verify"]).exits(0);
     // With no glibc for the workers there is still a report, and it blames no hardware.
     in_chroot(&["--allow-no-gpu", "--out", "/"]).exits(3).says("no glibc");
