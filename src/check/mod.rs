@@ -18,7 +18,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use job::Job;
-pub use observer::{AnyObserver, Facts, GpuReport, Observation, Observer, Recheck};
+pub use observer::{AnyObserver, Facts, GpuReport, Observation, Observer};
 pub use plan::{ActivePort, Coupling, OnPause, Plan, PlanContext, RankSpec, Resource, WorkerGroup, environment};
 pub use settings::Settings;
 pub use trial::{KERNEL_TRIAL, TrialOutcome, Withheld, kernel_note};
@@ -249,7 +249,11 @@ impl Check {
     }
 
     pub const fn observer<O: Observer>() -> Self {
-        Self { meta: O::META, kind: Kind::Observer(|facts| Box::new(O::new(facts))), after_death: O::after_death }
+        Self {
+            meta: O::META,
+            kind: Kind::Observer(|facts| Box::new(observer::Rechecking::<O>::new(facts))),
+            after_death: O::after_death,
+        }
     }
 
     pub fn as_workload(&self) -> Option<&AnyWorkload> {

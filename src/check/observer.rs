@@ -13,6 +13,9 @@ use crate::profile::{Models, Profile};
 /// A check that starts no work. `before` and `after` return `None` if the node has nothing that it applies to.
 pub trait Observer: 'static {
     const META: Meta;
+    /// Whether [`Self::after`] is also called in the middle of a long run, so that the journal has what it saw if the
+    /// node dies. That is every two minutes or so, between two stages.
+    const RECHECKS: bool = false;
 
     /// Takes the first look, ahead of all work on the GPUs, so that what that work causes counts as part of the run.
     fn new(facts: &Facts) -> Self;
@@ -55,25 +58,45 @@ pub trait AnyObserver {
     fn node_sensors(&self) -> Vec<(&'static str, f64)>;
 }
 
-impl<O: Observer> AnyObserver for O {
+const RECHECK_SECONDS: f64 = 120.0;
+
+/// An observer, with the time at which it last looked again. See [`Observer::RECHECKS`].
+pub(super) struct Rechecking<O> {
+    observer: O,
+    rechecked_at_seconds: f64,
+}
+
+impl<O: Observer> Rechecking<O> {
+    pub fn new(facts: &Facts) -> Self {
+        Self { observer: O::new(facts), rechecked_at_seconds: 0.0 }
+    }
+}
+
+impl<O: Observer> AnyObserver for Rechecking<O> {
     fn before(&mut self, facts: &Facts) -> Option<Judgement> {
-        Observer::before(self, facts)
+        self.observer.before(facts)
     }
 
     fn unread(&self) -> Vec<Finding> {
-        Observer::unread(self)
+        self.observer.unread()
     }
 
     fn during(&mut self, observation: &Observation, facts: &Facts) -> Judgement {
-        Observer::during(self, observation, facts)
+        let mut out = self.observer.during(observation, facts);
+        let has_waited = facts.elapsed_seconds - self.rechecked_at_seconds > RECHECK_SECONDS;
+        if O::RECHECKS && has_waited && matches!(observation, Observation::StageEnded) {
+            self.rechecked_at_seconds = facts.elapsed_seconds;
+            out.append(self.observer.after(facts).unwrap_or_default());
+        }
+        out
     }
 
     fn after(&mut self, facts: &Facts) -> Option<Judgement> {
-        Observer::after(self, facts)
+        self.observer.after(facts)
     }
 
     fn node_sensors(&self) -> Vec<(&'static str, f64)> {
-        Observer::node_sensors(self)
+        self.observer.node_sensors()
     }
 }
 
@@ -95,26 +118,6 @@ pub enum Observation<'o> {
     StageEnded,
     /// This comes about once a second. A load may be running, so nothing may wait.
     SecondPassed,
-}
-
-/// Says when an observer should look again in the middle of a long run, so that the journal has what it saw if the node
-/// dies. That is every two minutes or so, between two stages.
-#[derive(Default)]
-pub struct Recheck {
-    last_at_seconds: f64,
-}
-
-impl Recheck {
-    const PERIOD_SECONDS: f64 = 120.0;
-
-    pub fn is_due(&mut self, observation: &Observation, facts: &Facts) -> bool {
-        let has_waited = facts.elapsed_seconds - self.last_at_seconds > Self::PERIOD_SECONDS;
-        let is_due = has_waited && matches!(observation, Observation::StageEnded);
-        if is_due {
-            self.last_at_seconds = facts.elapsed_seconds;
-        }
-        is_due
-    }
 }
 
 /// What the worker that monitors a GPU sends.

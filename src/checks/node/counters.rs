@@ -1,6 +1,6 @@
 //! The growth of error counters over the run. What they held before is history, and kept apart.
 
-use crate::check::{Facts, Meta, Observation, Observer, Recheck, Timing};
+use crate::check::{Facts, Meta, Observer, Timing};
 use crate::checks::gpu::health::allowed_replays;
 use crate::facts::{Card, Counter, Inventory, Role};
 use crate::model::{Code, Finding, Judgement, Keep, NODE, PartId};
@@ -90,7 +90,6 @@ pub struct Counters {
     /// The node as it was at the start, which says whose counters are read.
     inventory: Inventory,
     at_start: Vec<Counter>,
-    recheck: Recheck,
 }
 
 impl Observer for Counters {
@@ -99,25 +98,14 @@ impl Observer for Counters {
         "errors of RDMA ports, PCIe links and host memory, before and after",
         Timing::Throughout,
     );
+    const RECHECKS: bool = true;
 
     fn new(facts: &Facts) -> Self {
-        Self {
-            inventory: facts.inventory.clone(),
-            at_start: facts.root.counters(facts.inventory),
-            recheck: Recheck::default(),
-        }
+        Self { inventory: facts.inventory.clone(), at_start: facts.root.counters(facts.inventory) }
     }
 
     fn before(&mut self, _: &Facts) -> Option<Judgement> {
         (!self.at_start.is_empty()).then(Judgement::default)
-    }
-
-    fn during(&mut self, observation: &Observation, facts: &Facts) -> Judgement {
-        if self.recheck.is_due(observation, facts) {
-            self.after(facts).unwrap_or_default()
-        } else {
-            Judgement::default()
-        }
     }
 
     fn after(&mut self, facts: &Facts) -> Option<Judgement> {

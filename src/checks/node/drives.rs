@@ -3,7 +3,7 @@
 use std::io::{self, ErrorKind};
 
 use crate::check::causes::HEAT;
-use crate::check::{Facts, Meta, Observation, Observer, Recheck, Timing};
+use crate::check::{Facts, Meta, Observer, Timing};
 use crate::checks::common::unread;
 use crate::facts::{Card, DriveHealth};
 use crate::model::{Code, Effect, Finding, Judgement, Keep, PartId, Suite};
@@ -99,7 +99,6 @@ fn judge_growth(drive: &PartId, before: &DriveHealth, after: &DriveHealth) -> Ju
 pub struct Drives {
     at_start: Vec<(Card, io::Result<DriveHealth>)>,
     unread: Vec<Finding>,
-    recheck: Recheck,
 }
 
 impl Drives {
@@ -117,14 +116,11 @@ impl Observer for Drives {
             Timing::Throughout,
         )
     };
+    const RECHECKS: bool = true;
 
     fn new(facts: &Facts) -> Self {
         let read = |drive: &Card| (drive.clone(), facts.root.drive_health(drive));
-        Self {
-            at_start: facts.inventory.drives.iter().map(read).collect(),
-            unread: Vec::new(),
-            recheck: Recheck::default(),
-        }
+        Self { at_start: facts.inventory.drives.iter().map(read).collect(), unread: Vec::new() }
     }
 
     fn before(&mut self, facts: &Facts) -> Option<Judgement> {
@@ -149,14 +145,6 @@ impl Observer for Drives {
 
     fn unread(&self) -> Vec<Finding> {
         self.unread.clone()
-    }
-
-    fn during(&mut self, observation: &Observation, facts: &Facts) -> Judgement {
-        if self.recheck.is_due(observation, facts) {
-            self.after(facts).unwrap_or_default()
-        } else {
-            Judgement::default()
-        }
     }
 
     fn after(&mut self, facts: &Facts) -> Option<Judgement> {

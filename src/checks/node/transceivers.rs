@@ -3,7 +3,7 @@
 use std::io;
 
 use crate::check::causes::HEAT;
-use crate::check::{Facts, Meta, Observation, Observer, Recheck, Timing};
+use crate::check::{Facts, Meta, Observer, Timing};
 use crate::checks::common::unread;
 use crate::facts::transceiver::{Monitor, Transceiver};
 use crate::facts::{Card, FecCounts, Role};
@@ -151,7 +151,6 @@ pub struct Transceivers {
     answering: Vec<String>,
     started_at_seconds: f64,
     unread: Vec<Finding>,
-    recheck: Recheck,
 }
 
 /// A port that is down may have an empty cage, and one without RDMA may have none, as with twisted pair.
@@ -165,6 +164,7 @@ impl Observer for Transceivers {
         "the identity, temperature and light of Ethernet and RoCE transceivers, and their links' FEC errors",
         Timing::Throughout,
     );
+    const RECHECKS: bool = true;
 
     fn new(Facts { root, inventory, elapsed_seconds, .. }: &Facts) -> Self {
         let cage = |(nic, interface): (&Card, &String)| {
@@ -175,7 +175,6 @@ impl Observer for Transceivers {
             answering: Vec::new(),
             started_at_seconds: *elapsed_seconds,
             unread: Vec::new(),
-            recheck: Recheck::default(),
         }
     }
 
@@ -208,14 +207,6 @@ impl Observer for Transceivers {
 
     fn unread(&self) -> Vec<Finding> {
         self.unread.clone()
-    }
-
-    fn during(&mut self, observation: &Observation, facts: &Facts) -> Judgement {
-        if self.recheck.is_due(observation, facts) {
-            self.after(facts).unwrap_or_default()
-        } else {
-            Judgement::default()
-        }
     }
 
     fn after(&mut self, facts: &Facts) -> Option<Judgement> {
