@@ -12,9 +12,9 @@ pub fn line(text: &str) -> String {
     text.replace(is_harmful, " ")
 }
 
-/// Takes the harmful characters out of a whole page, whose template has escaped only the markup.
-pub fn page(html: &str) -> String {
-    html.replace(|letter: char| letter != '\n' && is_harmful(letter), " ")
+/// The same as [`line`] for text of several lines, such as a whole page, whose line feeds stay.
+pub fn lines(text: &str) -> String {
+    text.replace(|letter: char| letter != '\n' && is_harmful(letter), " ")
 }
 
 /// Escapes the text of an HTML or XML element, or of an attribute in double quotes. The result is ASCII, so it needs

@@ -2,23 +2,18 @@
 
 use std::io::Write;
 
-use crate::escape::{is_harmful, line};
+use crate::escape::{self, line};
 pub use crate::model::serde_name;
 use crate::model::{Effect, Finding, format_duration};
 use crate::report::{Report, folder};
 use crate::run::record::Written;
 
-/// Keeps text from a report or a driver from steering the terminal.
-fn harmless(text: &str) -> String {
-    text.replace(|letter: char| is_harmful(letter) && letter != '\n', " ")
-}
-
 pub fn print_line(text: &str) {
-    let _ = writeln!(std::io::stdout(), "{}", harmless(text));
+    let _ = writeln!(std::io::stdout(), "{}", escape::lines(text));
 }
 
 pub fn eprint_line(text: &str) {
-    let _ = writeln!(std::io::stderr(), "{}", harmless(text));
+    let _ = writeln!(std::io::stderr(), "{}", escape::lines(text));
 }
 
 pub fn print_json(value: &impl serde::Serialize) {

@@ -111,5 +111,5 @@ pub fn render(report: &Report) -> Result<String, minijinja::Error> {
         charts => Serde(plot::charts(report)),
     };
     // The name's ending turns escaping on.
-    environment.render_named_str("page.html", include_str!("page.html"), page).map(|html| crate::escape::page(&html))
+    environment.render_named_str("page.html", include_str!("page.html"), page).map(|html| crate::escape::lines(&html))
 }

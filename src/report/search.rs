@@ -6,7 +6,7 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use super::folder::{self, JOURNAL, JSON, PAGE};
-use super::signed::{Listing, SIGNATURE, SIGNERS, SUMS};
+use super::signed::{Listing, SIGNATURE, SIGNERS, SUMS, lower_name};
 
 /// A folder that holds both of these files is the output of `fleet`.
 pub const FLEET_JSON: &str = "fleet.json";
@@ -54,10 +54,6 @@ struct Place {
     depth: usize,
     /// It is within a hidden or a system folder. Reports there count, and what else is there is nobody's business.
     is_hidden: bool,
-}
-
-fn lower_name(path: &Path) -> String {
-    path.file_name().unwrap_or_default().to_string_lossy().to_lowercase()
 }
 
 /// Why a file outside any report cannot be passed over, if it cannot.

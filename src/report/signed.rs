@@ -29,10 +29,14 @@ pub struct Verified {
 
 /// Whether a desktop has added a file of this name, in lower case. `is_there` says whether the folder has some other name,
 /// since a desktop keeps some notes beside the file that they are about.
-pub(super) fn is_desktop_litter(name: &str, is_there: impl Fn(&str) -> bool) -> bool {
+fn is_desktop_litter(name: &str, is_there: impl Fn(&str) -> bool) -> bool {
     let subject = name.strip_prefix("._").or_else(|| ZONE_MARKS.iter().find_map(|mark| name.strip_suffix(mark)));
     DESKTOP_FILES.contains(&name)
         || subject.is_some_and(|subject| subject == "." || DESKTOP_FILES.contains(&subject) || is_there(subject))
+}
+
+pub(super) fn lower_name(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().to_lowercase()
 }
 
 /// The entries of one folder, by their names in lower case.
@@ -48,7 +52,6 @@ impl Listing {
     pub fn of(folder: &Path) -> io::Result<Self> {
         let mut paths = folder.read_dir()?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<PathBuf>>>()?;
         paths.sort();
-        let lower_name = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
         let names = BTreeSet::from_iter(paths.iter().map(|path| lower_name(path)));
         let mut listing = Self::default();
         for path in paths {

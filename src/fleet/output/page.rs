@@ -69,7 +69,7 @@ pub fn page(fleet: &Fleet) -> String {
         plots => Serde(Vec::from_iter(plots.values())),
     };
     // The name's ending turns escaping on.
-    crate::escape::page(
+    crate::escape::lines(
         &environment
             .render_named_str("page.html", include_str!("page.html"), page)
             .expect("the template is well formed"),
@@ -101,7 +101,7 @@ pub fn certificate(fleet: &Fleet, signer: Option<&str>) -> String {
         waived => Serde(Vec::from_iter(waived)),
         replacements => Serde(Vec::from_iter(replacements)),
     };
-    crate::escape::page(
+    crate::escape::lines(
         &environment
             .render_named_str("certificate.html", include_str!("certificate.html"), page)
             .expect("the template is well formed"),
