@@ -105,3 +105,16 @@ impl Root {
         inventory.empty_slots = absent.map(|slot| (slot.pci, slot.name)).collect();
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tests::parsers::withstands;
+
+    #[test]
+    fn a_damaged_table_of_slots_causes_no_panic() {
+        let fields = [9, 17, 0, 0, 1, 0xa5, 0x0d, 4, 4, 2, 0, 0, 0, 0, 0, 0x1a, 0];
+        let table = [&fields[..], b"Riser 2\0\0"].concat().repeat(3);
+        withstands(table, |bytes, _| structures(bytes, SYSTEM_SLOT).iter().filter_map(system_slot).count() == 3);
+    }
+}
